@@ -1,0 +1,1 @@
+"""Speed against peers and against the hardware. The last line that each benchmark prints is JSON."""

@@ -1,0 +1,64 @@
+"""Does EAT beat as many further steps of reconstruction? terra/small, from one shared first stage for each fold.
+
+Fold k is trained with seed k. Folds 0, 1 and 2 are for reporting; settings are chosen on fold 3, which holds out other
+episodes. The runs stay in --workdir, so an interrupted comparison resumes.
+"""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+
+import terra_jax
+import visuomotor
+from benchmarks.timing import SHARED_RECORDINGS, emit
+from visuomotor.commands import unpacked_sample
+from visuomotor.report.table import Table
+
+METRICS = ("action_nmse", "profile_nmse", "transport_nmse_q1", "transport_nmse_q4")
+
+
+def compare(data: Path, fold: int, workdir: Path, overrides: dict[str, str]) -> dict[str, dict[str, float]]:
+    def run(name: str, **settings: object) -> dict[str, dict[str, float]]:
+        config = visuomotor.load_config("terra/small", {**overrides, "seed": fold, "data.fold": fold, **settings})
+        return terra_jax.train(config, data, workdir / name)["rows"]
+
+    run("stage1", refine_steps=0)
+    refine = {"steps": 0, "init_from": str(workdir / "stage1")}
+    control = run("reconstruction", **refine, **{"refine.objective": "reconstruction"})
+    rows = run("eat", **refine)
+    return rows | {"reconstruction": control["latent"], "eat": rows["latent"]}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workdir", type=Path, default=Path("runs/eat"))
+    parser.add_argument("--data", type=Path, action="append", help="default: the sample, and cr5_banana if present")
+    parser.add_argument("--folds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE")
+    arguments = parser.parse_args()
+    overrides = dict(setting.split("=", 1) for setting in arguments.set)
+
+    results = {}
+    for data in arguments.data or [path for path in (SHARED_RECORDINGS, unpacked_sample()) if path.exists()]:
+        folds = [compare(data, k, arguments.workdir / data.name / f"fold{k}", overrides) for k in arguments.folds]
+        means = {
+            name: {metric: float(np.mean([fold[name][metric] for fold in folds])) for metric in row}
+            for name, row in folds[0].items()
+            if name != "latent"
+        }
+        print(f"\n{data.name}\n{Table.from_rows(means, METRICS).as_text()}")
+        results[data.name] = {
+            name: {"mean": means[control][metric] - means[row][metric]}
+            | {"folds": [fold[control][metric] - fold[row][metric] for fold in folds]}
+            for name, row, control, metric in [
+                ("action_gain", "eat", "reconstruction", "action_nmse"),
+                ("far_transport_gain", "eat", "reconstruction", "transport_nmse_q4"),
+                ("gain_over_first_frame", "first_frame_and_latent", "first_frame", "action_nmse"),
+            ]
+        }
+    emit(results)
+
+
+if __name__ == "__main__":
+    main()

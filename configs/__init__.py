@@ -1,0 +1,1 @@
+"""Presets. The file terra/small.py is the preset `terra/small`."""

@@ -1,0 +1,59 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+CODE = find_packages(include=["visuomotor*", "terra_jax*"])
+# configs/ installs under a name of our own, so that it cannot shadow a user's `configs`.
+PRESETS = ["visuomotor_configs", *(f"visuomotor_configs.{name}" for name in find_packages("configs"))]
+
+setup(
+    name="visuomotor",
+    version="0.1.0",
+    description="A JAX stack for pretraining robot models on RLDS shards, read in place",
+    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="MIT",
+    python_requires=">=3.11",
+    packages=CODE + PRESETS,
+    package_dir={"visuomotor_configs": "configs"},
+    package_data={"visuomotor": ["py.typed", "report/*.html", "sim/sample/*"], "terra_jax": ["py.typed"]},
+    install_requires=[
+        "av>=14",
+        "chex>=0.1.90",
+        "clu>=0.0.12",
+        "etils[epath]>=1.12",
+        "filelock>=3.16",
+        "flax>=0.12",
+        "google-crc32c>=1.7",
+        "grain>=0.2.12",
+        "huggingface-hub>=1.0",
+        "jax>=0.10.2",
+        "jaxtyping>=0.3",
+        "jinja2>=3.1",
+        "matplotlib>=3.9",
+        "ml-collections>=1.1",
+        "numpy>=2.0",
+        "opencv-python-headless>=4.10",
+        "optax>=0.2.6",
+        "orbax-checkpoint>=0.12",
+        "protobuf>=5",
+        "pydantic>=2.12",
+        "safetensors>=0.6",
+        "scipy>=1.13",
+        "simplejpeg>=1.8",
+        "tensorboardX>=2.6.4",
+        "tensorflow-datasets>=4.9.9",
+        "tqdm>=4.66",
+    ],
+    extras_require={
+        "sim": ["metaworld>=3.1.2,<4"],
+        "test": ["hypothesis", "pillow", "pytest", "pytest-xdist"],
+        "lint": ["import-linter", "mypy", "ruff"],
+        "parity": ["pillow", "pytest", "tensorflow-cpu", "transformers"],
+    },
+    entry_points={
+        "console_scripts": ["visuomotor = visuomotor.cli:main"],
+        "visuomotor.presets": ["builtin = visuomotor_configs"],
+        "visuomotor.systems": ["terra = terra_jax"],
+    },
+)

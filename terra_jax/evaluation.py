@@ -1,0 +1,90 @@
+"""Evaluates a run on its held-out episodes, into eval.json and report.html."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from terra_jax import report
+from terra_jax.config import FRAMES
+from terra_jax.inference import Weights, build_model, open_model
+from terra_jax.model import Terra
+from terra_jax.protocol import READER_METRICS, TRANSPORT_METRICS, HeldOut, Rows, score_source
+from visuomotor.backbones.features import ClipFeatures, open_features
+from visuomotor.data.clips import ClipSource
+from visuomotor.data.normalization import ActionRange
+from visuomotor.data.sampling import clip_pools
+from visuomotor.data.sources import Paths, identity, open_sources
+from visuomotor.errors import UserError
+from visuomotor.files import PathLike, write_json
+from visuomotor.progress import progress
+from visuomotor.settings import differences
+from visuomotor.train.run_folder import Run, open_run
+
+FORMAT_VERSION = 1
+_PCA_CLIPS = 1536
+
+
+def evaluate(workdir: PathLike, data: Paths | None = None) -> dict[str, Any]:
+    """Evaluates a run's latest weights and returns what eval.json holds. Give `data` if the datasets have moved."""
+    run = open_run(workdir)
+    config, extractor = open_model(run)
+    try:
+        sources = open_sources(data or [source["path"] for source in run.record["data"]], config.data, FRAMES)
+    except UserError as error:
+        raise error if data else UserError(f"{error} If the run's data has moved, give it with --data.") from error
+    if changes := differences(run.record["inputs"]["data"], identity(sources)):
+        raise UserError(f"This is not the data that {run.path} was split on. Give that with --data, in order:{changes}")
+    features = open_features(
+        sources, extractor, run.record["inputs"]["backbone"], config.features.cached, 0, config.workers
+    )
+    return evaluate_run(run, build_model(config, extractor), sources, features)
+
+
+def evaluate_run(run: Run, model: Terra, sources: Sequence[ClipSource], features: ClipFeatures) -> dict[str, Any]:
+    step, models, most = run.latest()[1], _models(run, model), run.record["config"]["eval_clips"]
+    training, held_out = (clip_pools(sources, side) for side in zip(*run.splits(), strict=True))
+    scored, galleries = [], []
+    with progress("Evaluating", len(sources), "sources") as advance:
+        for number, source in enumerate(sources):
+            picks = held_out[number].spread(most)
+            actions = ActionRange(**run.record["action_ranges"][number]).normalize(source.actions(picks))
+            clips = HeldOut(features.clean(picks), actions, source.dataset.ids[picks.episode])
+            latents = {name: weights.encode(clips.features) for name, weights in models.items()}
+            rows = score_source(clips, features.clean(training[number].spread(min(most, _PCA_CLIPS))), models, latents)
+            counts = {"held_out_episodes": len(np.unique(picks.episode)), "held_out_clips": len(picks.episode)}
+            scored.append({"name": source.dataset.name, **counts, "rows": rows})
+            galleries.append(report.neighbours(sources, picks, latents["latent"]))
+            advance()
+
+    rows = macro_average([source["rows"] for source in scored])
+    results = {
+        "format_version": FORMAT_VERSION,
+        "step": step,
+        "rows": rows,
+        "headline_metrics": [*READER_METRICS[:2], "profile_nmse", *TRANSPORT_METRICS[::3]],
+        "findings": report.findings(run, rows),
+        "sources": scored,
+    }
+    write_json(run.path / "eval.json", results)
+    report.write_report(run, results, galleries)
+    return results
+
+
+def _models(run: Run, model: Terra) -> dict[str, Weights]:
+    *earlier, latest = (Weights.restore(model, run, span) for span in run.saved_steps())
+    fresh = jax.jit(model.init)(jax.random.key(run.record["config"]["seed"]))
+    stage1 = {"stage1": earlier[0]} if earlier else {}
+    return {"untrained": dataclasses.replace(latest, params=fresh), **stage1, "latent": latest}
+
+
+def macro_average(tables: Sequence[Rows]) -> Rows:
+    """Every source counts equally. One in which a metric is undefined is left out of that metric."""
+
+    def mean(row: str, metric: str) -> float | None:
+        values = [value for table in tables if (value := table[row][metric]) is not None]
+        return float(np.mean(values)) if values else None
+
+    return {name: {metric: mean(name, metric) for metric in row} for name, row in tables[0].items()}

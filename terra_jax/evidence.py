@@ -1,0 +1,37 @@
+"""Temporal evidence: a sequence of increments summarised by its net change and its first temporal mode.
+
+These functions take NumPy or JAX arrays, with time on axis 1.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    import jax
+    import numpy as np
+    from jaxtyping import Float
+
+A = TypeVar("A", "np.ndarray", "jax.Array")
+
+
+def increments(features: Float[A, "batch frames ..."]) -> Float[A, "batch frames-1 ..."]:
+    features = features.astype("float32")
+    return features[:, 1:] - features[:, :-1]
+
+
+def net(sequence: Float[A, "batch steps ..."]) -> Float[A, "batch ..."]:
+    """N(Y): the sum over time."""
+    return sum(sequence[:, k] for k in range(sequence.shape[1]))
+
+
+def dynamics(sequence: Float[A, "batch steps ..."]) -> Float[A, "batch ..."]:
+    """A1(Y): the first non-constant DCT-II mode, positive where the change comes early."""
+    steps = sequence.shape[1]
+    return sum(math.cos(math.pi * (k + 0.5) / steps) * sequence[:, k] for k in range(steps))
+
+
+def effect(sequence: Float[A, "batch steps ..."]) -> Float[A, "batch 2 ..."]:
+    """[N(Y), A1(Y)]."""
+    return sequence.__array_namespace__().stack([net(sequence), dynamics(sequence)], axis=1)

@@ -1,0 +1,167 @@
+"""TERRA's objectives as tasks for the trainer.
+
+A batch has `features` [batch, frames, cells, channels]. For EAT it comes from one source, and also has each clip's
+`source` and `episode`, and `augmented`, the features of its augmented pixels.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from terra_jax import evidence
+from terra_jax.config import INCREMENTS, RefineConfig
+from terra_jax.losses import cosine_distance, squared_mmd
+from terra_jax.model import Params, Terra
+from visuomotor.nn.precision import matmul
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Float, Int, PRNGKeyArray, Scalar
+
+    from terra_jax.model import Increments, Latents, Start
+    from visuomotor.train.step import Metrics
+
+State = dict[str, Any]
+Batch = dict[str, Any]
+
+_PROJECTION_SEED = 0
+_CLIPS_PER_RELATION = 4  # A relation takes four decodings, so L_rel decodes one batch's worth.
+
+
+@dataclasses.dataclass(frozen=True)
+class Reconstruction:
+    """L_self alone. The state is `sigma`, the RMS of the training increments."""
+
+    model: Terra
+
+    def init(self, key: PRNGKeyArray) -> tuple[Params, State]:
+        return self.model.init(key), {"sigma": jnp.ones(())}
+
+    def loss(
+        self, params: Params, state: State, batch: Batch, key: PRNGKeyArray
+    ) -> tuple[Scalar, tuple[State, Metrics]]:
+        loss, _, _ = _reconstruct(self.model, params, state, batch)
+        return loss, (state, {"self": loss})
+
+
+def _reconstruct(model: Terra, params: Params, state: State, batch: Batch) -> tuple[Scalar, Latents, Increments]:
+    """L_self, the latents, and the real increments in units of sigma."""
+    features = batch["features"]
+    latents = model.encode(params["tokenizer"], features, state["sigma"])
+    real = evidence.increments(features) / state["sigma"]
+    return jnp.square(model.decode(params["decoder"], features[:, 0], latents) - real).mean(), latents, real
+
+
+@dataclasses.dataclass(frozen=True)
+class Eat:
+    """Effect-Anchored Transport. The descriptor's `mean` and `variance` and the MMD's `spread` are set by calibration."""
+
+    model: Terra
+    config: RefineConfig
+    sources: int
+    batch_size: int
+
+    def init(self, key: PRNGKeyArray) -> tuple[Params, State]:
+        params, state = Reconstruction(self.model).init(key)
+        config, shape, values = self.config, self.model.config, self.model.cells * self.model.channels
+        descriptor_key, mmd_key = jax.random.split(jax.random.key(_PROJECTION_SEED))
+        slots = config.queue_batches * self.batch_size
+        return params, state | {
+            "ema": params["tokenizer"],
+            "queue": jnp.zeros((self.sources, slots, shape.latent_tokens, shape.latent_dim)),
+            "queued_batches": jnp.zeros(self.sources, jnp.int32),
+            "descriptor": _random_projection(descriptor_key, 2 * values, config.descriptor_dim),
+            "mean": jnp.zeros(config.descriptor_dim),
+            "variance": jnp.ones(config.descriptor_dim),
+            "mmd": _random_projection(mmd_key, INCREMENTS * values, config.mmd_dim),
+            "spread": jnp.ones(()),
+        }
+
+    def loss(
+        self, params: Params, state: State, batch: Batch, key: PRNGKeyArray
+    ) -> tuple[Scalar, tuple[State, Metrics]]:
+        terms, state = self.terms(params, state, batch, key)
+        weights = {"self": 1.0} | {name: getattr(self.config, f"{name}_weight") for name in terms if name != "self"}
+        used = {name: term for name, term in terms.items() if weights[name]}  # XLA then drops the others.
+        return sum(weights[name] * term for name, term in used.items()), (state, used)
+
+    def terms(self, params: Params, state: State, batch: Batch, key: PRNGKeyArray) -> tuple[Metrics, State]:
+        """The five unweighted terms, and the state after this step's EMA update and queue push."""
+        model, sigma, features, source = self.model, state["sigma"], batch["features"], batch["source"][0]
+        decode = functools.partial(model.decode, params["decoder"])
+        recipient_key, relation_key = jax.random.split(key)
+
+        online = jax.lax.stop_gradient(params["tokenizer"])
+        ema = optax.incremental_update(online, state["ema"], 1 - self.config.ema_decay)
+        targets = model.encode(ema, features, sigma)
+        state = push(state | {"ema": ema}, source, targets)
+
+        loss_self, latents, real = _reconstruct(model, params, state, batch)
+        recipients = choose_recipients(batch["episode"], recipient_key)
+        starts, elsewhere = features[:, 0], features[:, 0][recipients]
+        transported = decode(elsewhere, latents)
+        # The same values, so XLA computes them once; but L_dist's gradient stops at the latent.
+        generated = decode(elsewhere, jax.lax.stop_gradient(latents))
+
+        relations = max(1, len(features) // _CLIPS_PER_RELATION)
+        a, b = sample_pairs(state, source, len(features), relations, relation_key)
+        transport = {
+            "effect": cosine_distance(self.describe(state, transported), self.describe(state, real)),
+            "relation": self._relation(decode, state, starts[:relations], elsewhere[:relations], a, b),
+            "distribution": squared_mmd(self.project(state, generated), self.project(state, real), state["spread"]),
+        }
+        has_recipients = (batch["episode"] != batch["episode"][0]).any()
+        terms = {"self": loss_self} | {name: jnp.where(has_recipients, term, 0) for name, term in transport.items()}
+        if self.config.invariance_weight:
+            terms["invariance"] = cosine_distance(model.encode(params["tokenizer"], batch["augmented"], sigma), targets)
+        return terms, state
+
+    def _relation(self, decode: Any, state: State, u: Start, v: Start, a: Latents, b: Latents) -> Scalar:
+        """Whether two latents differ in the same way from two start states."""
+        effects = self.describe(state, decode(jnp.concatenate([u, u, v, v]), jnp.concatenate([a, b, a, b])))
+        ua, ub, va, vb = jnp.split(effects, 4)
+        return cosine_distance(ua - ub, va - vb)
+
+    def describe(self, state: State, increments: Increments) -> Float[Array, "batch descriptor_dim"]:
+        """Psi of increments given in units of sigma."""
+        return (self.project_effect(state, increments) - state["mean"]) / (jnp.sqrt(state["variance"]) + 1e-5)
+
+    def project_effect(self, state: State, increments: Increments) -> Float[Array, "batch descriptor_dim"]:
+        flat = evidence.effect(increments).reshape(len(increments), -1)
+        return state["sigma"] * matmul(flat, state["descriptor"], self.model.dtype).astype(jnp.float32)
+
+    def project(self, state: State, increments: Increments) -> Float[Array, "batch mmd_dim"]:
+        return matmul(increments.reshape(len(increments), -1), state["mmd"], self.model.dtype).astype(jnp.float32)
+
+
+def _random_projection(key: PRNGKeyArray, inputs: int, outputs: int) -> Float[Array, "inputs outputs"]:
+    return jax.random.normal(key, (inputs, outputs)) * outputs**-0.5
+
+
+def choose_recipients(episodes: Int[Array, " batch"], key: PRNGKeyArray) -> Int[Array, " batch"]:
+    """For each clip, a uniform choice among the batch's clips from other episodes."""
+    draws = jax.random.uniform(key, (len(episodes), len(episodes)))
+    return jnp.where(episodes[:, None] != episodes, draws, -1).argmax(-1)
+
+
+def push(state: State, source: Int[Array, ""], latents: Latents) -> State:
+    """Writes a batch over the oldest one in its source's queue."""
+    queue, counts = state["queue"], state["queued_batches"]
+    slot = counts[source] % (queue.shape[1] // len(latents)) * len(latents)
+    queue = jax.lax.dynamic_update_slice(queue, latents[None], (source, slot, 0, 0))
+    return state | {"queue": queue, "queued_batches": counts.at[source].add(1)}
+
+
+def sample_pairs(
+    state: State, source: Int[Array, ""], batch_size: int, pairs: int, key: PRNGKeyArray
+) -> tuple[Latents, Latents]:
+    """Pairs of different entries from the filled part of a source's queue."""
+    queue = state["queue"]
+    filled = jnp.minimum(state["queued_batches"][source], queue.shape[1] // batch_size) * batch_size
+    first, gap = jax.random.randint(key, (2, pairs), jnp.array([[0], [1]]), filled)
+    return queue[source, first], queue[source, (first + gap) % filled]

@@ -1,0 +1,12 @@
+"""What the robot-learning systems share: data, backbones, the trainer and reports."""
+
+from visuomotor.errors import UserError
+from visuomotor.lazy import lazy_exports
+
+__getattr__ = lazy_exports(
+    open_dataset="visuomotor.data.formats",
+    write_rlds="visuomotor.data.rlds_writer",
+    clip_batches="visuomotor.data.loader",
+    load_config="visuomotor.presets",
+)
+__all__ = ["UserError", "clip_batches", "load_config", "open_dataset", "write_rlds"]

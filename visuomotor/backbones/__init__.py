@@ -1,0 +1,1 @@
+"""Pretrained networks and the import of their weights."""

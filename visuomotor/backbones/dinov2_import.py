@@ -1,0 +1,135 @@
+"""DINOv2 weights from the layout that transformers publishes."""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from visuomotor.backbones import hub
+from visuomotor.backbones.dinov2 import Dinov2Shape
+from visuomotor.errors import UserError
+from visuomotor.files import PathLike, cache_root, read_json, staged, write_json
+from visuomotor.nn.transformer import BlockShape
+
+RANDOM = "random"
+_RANDOM_CONFIG = {
+    "model_type": "dinov2",
+    "hidden_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "image_size": 56,
+}
+
+Params = dict[str, Any]
+
+
+def find_dinov2(name: PathLike) -> Path:
+    """The folder of a hub name, a local folder, or `random`: a tiny untrained model that needs no download."""
+    if name != RANDOM:
+        return hub.find_model(str(name))
+    folder = cache_root() / "random-dinov2-v1"
+    if not (folder / "model.safetensors").exists():
+        write_random_dinov2(folder, _RANDOM_CONFIG)
+    return folder
+
+
+def load_dinov2(name: PathLike) -> tuple[Dinov2Shape, Params]:
+    folder = find_dinov2(name)
+    shape = read_shape(folder)
+    with hub.open_tensors(folder) as tensors:
+        tensors.unused.pop("embeddings.mask_token", None)  # Only pretraining uses it.
+        return shape, _convert(shape, tensors.take)
+
+
+def read_shape(folder: Path) -> Dinov2Shape:
+    path = hub.model_files(folder)[0]
+    config = read_json(path)
+    if config.get("model_type") not in ("dinov2", "dinov2_with_registers"):
+        raise UserError(f"{path} describes a '{config.get('model_type')}' model. Give a DINOv2 model.")
+    if config.get("hidden_act", "gelu") != "gelu" and not config.get("use_swiglu_ffn"):
+        raise UserError(f"{path} sets hidden_act to '{config['hidden_act']}'. Only DINOv2's own, gelu, is supported.")
+    try:
+        return _shape(config)
+    except (KeyError, TypeError) as error:
+        raise UserError(f"{path} lacks a size ({error}). Restore it from its source.") from error
+
+
+def _shape(config: dict[str, Any]) -> Dinov2Shape:
+    width, patch, gated = config["hidden_size"], config.get("patch_size", 14), config.get("use_swiglu_ffn", False)
+    mlp_width = int(width * config.get("mlp_ratio", 4))
+    if gated:
+        mlp_width = math.ceil(int(mlp_width * 2 / 3) / 8) * 8
+    has_registers = config["model_type"] == "dinov2_with_registers"
+    return Dinov2Shape(
+        width=width,
+        layers=config["num_hidden_layers"],
+        block=BlockShape(config["num_attention_heads"], mlp_width, gated, True, config.get("layer_norm_eps", 1e-6)),
+        registers=config.get("num_register_tokens", 4) if has_registers else 0,
+        patch=patch,
+        positions=config["image_size"] // patch,
+        antialias=has_registers,
+    )
+
+
+def _convert(shape: Dinov2Shape, take: Callable[..., np.ndarray]) -> Params:
+    width, hidden = shape.width, shape.block.mlp_width
+
+    def dense(name: str, inputs: int, features: int) -> Params:
+        return {"kernel": take(f"{name}.weight", features, inputs).T, "bias": take(f"{name}.bias", features)}
+
+    def norm(name: str) -> Params:
+        return {"scale": take(f"{name}.weight", width), "bias": take(f"{name}.bias", width)}
+
+    def mlp(name: str) -> Params:
+        if not shape.block.gated:
+            return {"up": dense(f"{name}.fc1", width, hidden), "down": dense(f"{name}.fc2", hidden, width)}
+        both = dense(f"{name}.weights_in", width, 2 * hidden)
+        return {
+            "gate": {part: array[..., :hidden] for part, array in both.items()},
+            "up": {part: array[..., hidden:] for part, array in both.items()},
+            "down": dense(f"{name}.weights_out", hidden, width),
+        }
+
+    def block(name: str) -> Params:
+        return {
+            "attention_norm": norm(f"{name}.norm1"),
+            **{part: dense(f"{name}.attention.attention.{part}", width, width) for part in ("query", "key", "value")},
+            "out": dense(f"{name}.attention.output.dense", width, width),
+            "attention_scale": take(f"{name}.layer_scale1.lambda1", width),
+            "mlp_norm": norm(f"{name}.norm2"),
+            **mlp(f"{name}.mlp"),
+            "mlp_scale": take(f"{name}.layer_scale2.lambda1", width),
+        }
+
+    positions = take("embeddings.position_embeddings", 1, 1 + shape.positions**2, width)[0]
+    prefix = [take("embeddings.cls_token", 1, 1, width)[0] + positions[:1]]
+    if shape.registers:
+        prefix.append(take("embeddings.register_tokens", 1, shape.registers, width)[0])
+    projection = "embeddings.patch_embeddings.projection"
+    kernel = take(f"{projection}.weight", width, 3, shape.patch, shape.patch).transpose(2, 3, 1, 0)
+    return {
+        "prefix": np.concatenate(prefix),
+        "positions": positions[1:].reshape(shape.positions, shape.positions, width),
+        "patches": {"kernel": kernel.reshape(-1, width), "bias": take(f"{projection}.bias", width)},
+        "encoder": {f"block_{i}": block(f"encoder.layer.{i}") for i in range(shape.layers)}
+        | {"norm": norm("layernorm")},
+    }
+
+
+def write_random_dinov2(folder: Path, config: dict[str, Any], seed: int = 0) -> None:
+    """A model folder in the published layout, with random weights."""
+    rng, tensors = np.random.default_rng(seed), {}
+
+    def draw(name: str, *shape: int) -> np.ndarray:
+        is_gain = len(shape) == 1 and not name.endswith("bias")
+        spread = 0.1 if len(shape) == 1 else math.prod(shape[1:]) ** -0.5
+        tensors[name] = rng.normal(float(is_gain), spread, shape).astype(np.float32)
+        return tensors[name]
+
+    _convert(_shape(config), draw)
+    write_json(folder / "config.json", config)
+    with staged(folder / "model.safetensors") as draft:
+        safetensors.numpy.save_file(tensors, draft)

@@ -1,0 +1,94 @@
+"""The `visuomotor` command: its arguments, and how it reports errors. commands.py does the work."""
+
+import argparse
+import dataclasses
+import logging
+import sys
+from collections.abc import Sequence
+
+from visuomotor import commands
+from visuomotor.errors import UserError
+from visuomotor.sim.recording import Recording
+
+_OVERRIDE = "--config."
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    rest, overrides = _split_overrides(sys.argv[1:] if argv is None else argv, parser)
+    arguments = vars(parser.parse_args(rest))
+    command = arguments.pop("command")
+    if command in (commands.train, commands.demo, commands.presets):
+        arguments["overrides"] = overrides
+    elif overrides:
+        parser.error(f"this command takes no {_OVERRIDE}KEY settings")
+
+    handler = logging.StreamHandler()
+    logs = [logging.getLogger(name) for name in ("visuomotor", "terra_jax")]
+    for log in logs:
+        log.addHandler(handler)
+        log.setLevel(logging.INFO)
+        log.propagate = False
+    try:
+        command(**arguments)
+    except (UserError, OSError) as error:
+        print(f"visuomotor: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("\nvisuomotor: stopped. Run the same command to resume.", file=sys.stderr)
+        return 130
+    finally:
+        for log in logs:
+            log.removeHandler(handler)
+            log.propagate = True
+    return 0
+
+
+def _split_overrides(argv: Sequence[str], parser: argparse.ArgumentParser) -> tuple[list[str], dict[str, str]]:
+    rest, overrides, words = [], {}, iter(argv)
+    for word in words:
+        if word.startswith(_OVERRIDE):
+            key, equals, value = word.removeprefix(_OVERRIDE).partition("=")
+            overrides[key] = value if equals else next(words, "--")
+            if not equals and overrides[key].startswith("--"):
+                parser.error(f"{word} needs a value, as in {word}=VALUE")
+        else:
+            rest.append(word)
+    return rest, overrides
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="visuomotor", description="Pretraining for robot learning, in JAX.")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(name: str, epilog: str | None = None) -> argparse.ArgumentParser:
+        command = getattr(commands, name)
+        subparser = subparsers.add_parser(name, help=command.__doc__, description=command.__doc__, epilog=epilog)
+        subparser.set_defaults(command=command)
+        return subparser
+
+    settings = "--config.KEY=VALUE changes any setting; `visuomotor presets NAME` lists them."
+    add("demo", settings).add_argument("--workdir", required=True, metavar="DIR", help="the run folder")
+
+    inspect = add("inspect")
+    inspect.add_argument("path", metavar="PATH", help="the dataset's folder")
+    inspect.add_argument("--json", action="store_true", dest="as_json", help="print JSON")
+
+    add("presets").add_argument("name", nargs="?", metavar="NAME", help="a preset or config file to show")
+
+    train = add("train", settings)
+    train.add_argument("config", metavar="PRESET_OR_FILE", help="such as terra/small")
+    train.add_argument("--data", action="append", required=True, metavar="PATH", help="a dataset; repeat for more")
+    train.add_argument("--workdir", required=True, metavar="DIR", help="the run folder")
+
+    evaluate = add("eval")
+    evaluate.add_argument("workdir", metavar="DIR", help="the run folder")
+    evaluate.add_argument("--data", action="append", metavar="PATH", help="the run's datasets, if they have moved")
+
+    record = add("record")
+    record.add_argument("path", metavar="PATH", help="a new folder for the dataset")
+    for field in dataclasses.fields(Recording):
+        default = ",".join(field.default) if isinstance(field.default, tuple) else field.default
+        description = f"{field.metadata['description']} (default: {default})"
+        record.add_argument(f"--{field.name.replace('_', '-')}", default=default, help=description)
+    return parser

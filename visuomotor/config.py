@@ -1,0 +1,70 @@
+"""The settings that every system shares. docs/config.md explains each."""
+
+import dataclasses
+from typing import ClassVar, Literal
+
+from visuomotor.settings import bounded
+
+
+@dataclasses.dataclass(frozen=True)
+class SourceConfig:
+    camera: str = ""
+    action: str = ""
+    rate_hz: float = bounded(0.0, ge=0)
+
+
+@dataclasses.dataclass(frozen=True)
+class DataConfig(SourceConfig):
+    sources: dict[str, SourceConfig] = dataclasses.field(default_factory=dict)
+    stride: int = bounded(3, ge=1)
+    stride_seconds: float = bounded(0.0, ge=0)
+    held_out_fraction: float = bounded(0.05, ge=0, lt=1)
+    fold: int = bounded(0, ge=0)
+
+    def for_source(self, name: str) -> SourceConfig:
+        own = self.sources.get(name, SourceConfig())
+        return SourceConfig(own.camera or self.camera, own.action or self.action, own.rate_hz or self.rate_hz)
+
+
+@dataclasses.dataclass(frozen=True)
+class FeatureConfig:
+    backbone: str = bounded("facebook/dinov2-with-registers-base", min_length=1)
+    image_size: int = bounded(224, ge=1, le=2048)
+    grid: int = bounded(4, ge=1)
+    cached: bool = True
+    augmented_views: int = bounded(2, ge=1, le=64)
+
+
+@dataclasses.dataclass(frozen=True)
+class OptimizerConfig:
+    """AdamW with linear warm-up, cosine decay and gradient clipping."""
+
+    learning_rate: float = bounded(2e-4, gt=0)
+    warmup_fraction: float = bounded(0.03, ge=0, lt=1)
+    final_fraction: float = bounded(0.05, ge=0, le=1)
+    weight_decay: float = bounded(0.01, ge=0)
+    clip_norm: float = bounded(1.0, gt=0)
+
+
+@dataclasses.dataclass(frozen=True)
+class MeshConfig:
+    fsdp: int = bounded(1, ge=1)
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainConfig:
+    # Keys that may differ when a run resumes. What a path points to is checked by content.
+    RESUMABLE: ClassVar[tuple[str, ...]] = ("steps", "log_every", "checkpoint_every", "workers", "mesh", "init_from")
+
+    system: str = ""
+    seed: int = bounded(0, ge=0, lt=2**31)
+    steps: int = bounded(65_000, ge=0, le=10**9)
+    batch_size: int = bounded(64, ge=2, le=2**16)
+    log_every: int = bounded(100, ge=1)
+    checkpoint_every: int = bounded(5_000, ge=1)
+    init_from: str = ""
+    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+    workers: int = bounded(0, ge=0, le=1024)
+    data: DataConfig = dataclasses.field(default_factory=DataConfig)
+    optimizer: OptimizerConfig = OptimizerConfig()
+    mesh: MeshConfig = MeshConfig()

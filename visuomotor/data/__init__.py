@@ -1,0 +1,1 @@
+"""From files on disk to episodes, columns and batches."""

@@ -1,0 +1,75 @@
+"""Pixels: decoding, the one resize that training and inference share, and augmentation."""
+
+import struct
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+import simplejpeg
+from jaxtyping import UInt8
+
+MAX_SIDE = 8192
+# Stored with runs and columns. Any change to what `resize` returns needs a new name.
+RESIZE_METHOD = "halve-then-bilinear"
+
+Image = UInt8[np.ndarray, "height width 3"]
+
+
+def decode(data: bytes) -> Image:
+    """A JPEG or PNG as RGB. Raises ValueError for anything else."""
+    if data.startswith(b"\xff\xd8"):
+        _check_size(*simplejpeg.decode_jpeg_header(data)[:2])
+        return simplejpeg.decode_jpeg(data)
+    if data.startswith(b"\x89PNG") and len(data) >= 24:
+        _check_size(*struct.unpack_from(">II", data, 16))
+        image = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION)
+        if image is not None:
+            return cv2.cvtColor(image, cv2.COLOR_BGR2RGB)
+    raise ValueError("it is not a valid JPEG or PNG")
+
+
+def _check_size(*sides: int) -> None:
+    if max(sides) > MAX_SIDE:
+        raise ValueError(f"it has a side of {max(sides):,} pixels, and the limit is {MAX_SIDE:,}")
+
+
+def encode_jpeg(image: Image, quality: int = 95) -> bytes:
+    return simplejpeg.encode_jpeg(np.ascontiguousarray(image), quality, colorsubsampling="420")
+
+
+def resize(image: Image, size: int) -> Image:
+    """The whole image at size x size.
+
+    Each side is halved by averaging until it is within a factor of two, so that every source pixel contributes and
+    fine texture does not alias. This is several times faster than OpenCV's area filter at a fractional ratio.
+    """
+    while image.shape[:2] != (size, size):
+        height, width = (max(size, side // 2) for side in image.shape[:2])
+        image = cv2.resize(image, (width, height), interpolation=cv2.INTER_LINEAR)
+    return image
+
+
+class Augmentation(NamedTuple):
+    """A crop of 90% of the area, then brightness and contrast. The frames of a clip share one."""
+
+    top: float  # The crop's place within the room that it has, from 0 to 1.
+    left: float
+    brightness: float
+    contrast: float
+
+    @classmethod
+    def draw(cls, rng: np.random.Generator) -> "Augmentation":
+        return cls(*rng.random(2).tolist(), *rng.uniform(0.8, 1.2, 2).tolist())
+
+    def apply(self, image: UInt8[np.ndarray, "size size 3"]) -> UInt8[np.ndarray, "size size 3"]:
+        size = len(image)
+        side = round(size * 0.9**0.5)
+        top, left = (round(place * (size - side)) for place in (self.top, self.left))
+        levels = np.arange(256.0)
+        image = _relevel(resize(image[top : top + side, left : left + side], size), levels * self.brightness)
+        grey = np.dot(cv2.mean(image)[:3], (0.299, 0.587, 0.114))
+        return _relevel(image, grey + (levels - grey) * self.contrast)
+
+
+def _relevel(image: Image, levels: np.ndarray) -> Image:
+    return cv2.LUT(image, levels.round().clip(0, 255).astype(np.uint8))

@@ -1,0 +1,1 @@
+"""Layers that every model shares. They need only JAX and Flax."""

@@ -1,0 +1,46 @@
+"""The precision policy: float32 weights, residuals and statistics; matrix products in the compute dtype."""
+
+from __future__ import annotations
+
+import functools
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import jax
+import jax.numpy as jnp
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Float
+
+
+def resolve_dtype(name: str) -> str:
+    """Turns `auto` into bfloat16 where the hardware multiplies it natively, and into float32 elsewhere."""
+    if name != "auto":
+        return name
+    return "bfloat16" if jax.default_backend() != "cpu" or _cpu_has_bfloat16() else "float32"
+
+
+@functools.cache
+def _cpu_has_bfloat16() -> bool:
+    info = Path("/proc/cpuinfo")
+    return info.exists() and "avx512_bf16" in info.read_text()
+
+
+def matmul(left: Float[Array, "... n k"], right: Float[Array, "... k m"], dtype: str) -> Float[Array, "... n m"]:
+    """A product with operands in `dtype`, in the backward pass too."""
+    if dtype == "float32":  # Accelerators would otherwise round the operands.
+        return jnp.matmul(left, right, precision="highest")
+    if jax.default_backend() == "cpu":  # CPUs have bfloat16 products but no other bfloat16 arithmetic.
+        return _bfloat16_product(left.astype(jnp.float32), right.astype(jnp.float32))
+    return jnp.matmul(left.astype(dtype), right.astype(dtype))
+
+
+@jax.custom_vjp
+def _bfloat16_product(left: Float[Array, "... n k"], right: Float[Array, "... k m"]) -> Float[Array, "... n m"]:
+    return jnp.matmul(left.astype(jnp.bfloat16), right.astype(jnp.bfloat16), preferred_element_type=jnp.float32)
+
+
+_bfloat16_product.defvjp(
+    lambda left, right: (_bfloat16_product(left, right), (left, right)),
+    lambda saved, grad: (_bfloat16_product(grad, saved[1].mT), _bfloat16_product(saved[0].mT, grad)),
+)

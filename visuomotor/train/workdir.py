@@ -1,0 +1,71 @@
+"""Takes a workdir for writing: starts a run in it, or checks that the run there is the one asked for."""
+
+import contextlib
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import filelock
+import numpy as np
+
+from visuomotor.data.splits import Split
+from visuomotor.errors import UserError
+from visuomotor.files import staged, write_json
+from visuomotor.settings import differences
+from visuomotor.train.metrics import read_metrics
+from visuomotor.train.run_folder import Run, open_run
+
+_OUTPUTS = ("checkpoints", "backbone", "episodes.npz", "metrics.jsonl", "tensorboard", "eval.json", "report.html")
+
+
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[None]:
+    path.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = filelock.FileLock(path / ".lock", blocking=False).acquire()
+    except filelock.Timeout as error:
+        raise UserError(f"Another job is writing to {path}. Wait for it, or choose another workdir.") from error
+    with lock:
+        yield
+
+
+def started_run(path: Path) -> Run | None:
+    """The run in a workdir, unless it has trained nothing and so may be replaced."""
+    if path.is_file():
+        raise UserError(f"The workdir {path} is a file. Choose a folder.")
+    if (path / "run.json").exists():
+        run = open_run(path)
+        return run if run.saved_steps() or read_metrics(path) else None
+    if taken := [name for name in _OUTPUTS if (path / name).exists()]:
+        raise UserError(f"{path} is not a run folder, yet it has {', '.join(taken)}. Choose another workdir.")
+    return None
+
+
+def require_same(path: Path, old: Mapping[str, Any], new: Mapping[str, Any], may_differ: Sequence[str] = ()) -> None:
+    if changes := differences(old, new, may_differ):
+        raise UserError(f"{path} belongs to another run. Choose a new workdir, or restore:{changes}")
+
+
+def begin_run(run: Run, splits: Sequence[Split], trained_ids: np.ndarray) -> None:
+    write_json(run.path / "run.json", run.record)  # First, so that the folder is known as ours after a kill.
+    shutil.rmtree(run.backbone, ignore_errors=True)
+    episodes = {f"{side}_{n}": part for n, split in enumerate(splits) for side, part in split._asdict().items()}
+    with staged(run.path / "episodes.npz") as draft, draft.open("wb") as file:
+        np.savez(file, allow_pickle=False, trained_ids=trained_ids, **episodes)
+
+
+def continue_run(before: Run, run: Run) -> None:
+    """Records the new paths and step counts."""
+    for span, step in run.saved_steps().items():
+        if step > span.stop:
+            raise UserError(
+                f"Stage {span.name} in {run.path} has already made {step - span.start:,} steps, more than the "
+                f"{span.steps:,} asked for. Ask for at least as many, or choose a new workdir."
+            )
+    for span, step in before.saved_steps().items():
+        if span.name not in [kept.name for kept in run.spans]:
+            raise UserError(f"{run.path} has already trained stage {span.name}. Keep it, or choose a new workdir.")
+        if span.start not in [kept.start for kept in run.spans] and step > span.start:
+            shutil.copy(run.path / "metrics.jsonl", before.checkpoints(span))  # Its rows are about to be dropped.
+    write_json(run.path / "run.json", run.record)
