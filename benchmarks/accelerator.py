@@ -37,7 +37,7 @@ def peak_flops() -> float:
 
 
 def product_flops(function: Any, *arguments: Any) -> float:
-    """FLOPs of the matrix products that a function needs. Repeats of one product and unused ones do not count."""
+    """FLOPs of the matrix products that a function needs. Those whose results are unused do not count."""
     from jax.interpreters.partial_eval import dce_jaxpr
 
     traced = jax.make_jaxpr(function)(*arguments).jaxpr
@@ -56,36 +56,41 @@ def _count(jaxpr: Any) -> float:
     return total
 
 
-def time_terra(config: TerraConfig, channels: int, peak: float, repeats: int) -> dict[str, Any]:
-    size, mesh = config.batch_size, make_mesh(config.mesh, config.batch_size)
-    model = Terra(config.model, config.features.grid**2, channels, resolve_dtype(config.dtype))
-    clips = np.random.default_rng(0).normal(size=(2, size, FRAMES, model.cells, channels)).astype(np.float16)
-    batch = {"features": clips[0], "augmented": clips[1], "source": np.zeros(size, int), "episode": np.arange(size)}
-    batch, key = jax.device_put(batch, batch_sharding(mesh)), jax.random.key(0)
-    steps_per_timing = 1 if jax.default_backend() == "cpu" else 20
+class TerraStep:
+    """One stage's real training step, on a random batch."""
 
-    def time_task(task: Any, repeated_flops: Any) -> dict[str, float]:
+    def __init__(self, config: TerraConfig, channels: int, stage: str) -> None:
+        size, mesh = config.batch_size, make_mesh(config.mesh, config.batch_size)
+        model = Terra(config.model, config.features.grid**2, channels, resolve_dtype(config.dtype))
+        clips = np.random.default_rng(0).normal(size=(2, size, FRAMES, model.cells, channels)).astype(np.float16)
+        batch = {"features": clips[0], "augmented": clips[1], "source": np.zeros(size, int), "episode": np.arange(size)}
+        self.batch, self.key = jax.device_put(batch, batch_sharding(mesh)), jax.random.key(0)
+
+        task = Eat(model, config.refine, 1, size) if stage == "refine" else Reconstruction(model)
         optimizer = make_optimizer(config.optimizer, config.steps)
-        init, abstract = make_init(task, optimizer, mesh)
-        step, train = make_step(task, optimizer, abstract), init(key)
-        flops = product_flops(step, abstract, batch, key) - repeated_flops(abstract.params)
+        self.init, abstract = make_init(task, optimizer, mesh)
+        self.step = make_step(task, optimizer, abstract)
+        self.flops = product_flops(self.step, abstract, self.batch, self.key)
+        if stage == "refine":  # EAT writes the transport twice, and XLA computes it once.
+            latents = jnp.zeros((size, config.model.latent_tokens, config.model.latent_dim))
+            self.flops -= product_flops(model.decode, abstract.params["decoder"], clips[0, :, 0], latents)
+
+    def time(self, peak: float, repeats: int) -> dict[str, float]:
+        train, steps = self.init(self.key), 1 if jax.default_backend() == "cpu" else 20
 
         def advance() -> None:
             nonlocal train
-            for _ in range(steps_per_timing):
-                train, metrics = step(train, batch, key)
+            for _ in range(steps):
+                train, metrics = self.step(train, self.batch, self.key)
             assert np.isfinite(metrics["loss"])
             jax.block_until_ready(train)
 
-        each = seconds(advance, repeats) / steps_per_timing
-        return {"seconds_per_step": each, "gflop_per_step": flops / 1e9, "share_of_peak": flops / each / peak}
+        each = seconds(advance, repeats) / steps
+        return {"seconds_per_step": each, "gflop_per_step": self.flops / 1e9, "share_of_peak": self.flops / each / peak}
 
-    def one_decoding(params: Any) -> float:  # EAT writes the transport twice, and XLA computes it once.
-        latents = jnp.zeros((size, config.model.latent_tokens, config.model.latent_dim))
-        return product_flops(model.decode, params["decoder"], clips[0, :, 0], latents)
 
-    pretrain = time_task(Reconstruction(model), lambda _: 0)
-    refine = time_task(Eat(model, config.refine, 1, size), one_decoding)
+def time_terra(config: TerraConfig, channels: int, peak: float, repeats: int) -> dict[str, Any]:
+    pretrain, refine = (TerraStep(config, channels, stage).time(peak, repeats) for stage in ("pretrain", "refine"))
     total = config.steps * pretrain["seconds_per_step"] + config.refine_steps * refine["seconds_per_step"]
     return {"pretrain": pretrain, "refine": refine, "schedule_minutes": total / 60}
 

@@ -12,8 +12,9 @@ import numpy as np
 import terra_jax
 import visuomotor
 from benchmarks.timing import SHARED_RECORDINGS, emit
-from visuomotor.commands import unpacked_sample
 from visuomotor.report.table import Table
+from visuomotor.sim.metaworld import record
+from visuomotor.sim.recording import Recording
 
 METRICS = ("action_nmse", "profile_nmse", "transport_nmse_q1", "transport_nmse_q4")
 
@@ -30,17 +31,27 @@ def compare(data: Path, fold: int, workdir: Path, overrides: dict[str, str]) -> 
     return rows | {"reconstruction": control["latent"], "eat": rows["latent"]}
 
 
+def default_datasets(workdir: Path) -> list[Path]:
+    """The recording has another seed than the demo's sample, which serves for choosing settings."""
+    recorded = workdir / "data" / "metaworld"
+    if not any(recorded.glob("[!.]*")):
+        record(recorded, Recording(episodes=20, max_steps=100, seed=1))
+    return [path for path in (SHARED_RECORDINGS, recorded) if path.exists()]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workdir", type=Path, default=Path("runs/eat"))
-    parser.add_argument("--data", type=Path, action="append", help="default: the sample, and cr5_banana if present")
+    parser.add_argument(
+        "--data", type=Path, action="append", help="default: cr5_banana if present, and a Meta-World recording"
+    )
     parser.add_argument("--folds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE")
     arguments = parser.parse_args()
     overrides = dict(setting.split("=", 1) for setting in arguments.set)
 
     results = {}
-    for data in arguments.data or [path for path in (SHARED_RECORDINGS, unpacked_sample()) if path.exists()]:
+    for data in arguments.data or default_datasets(arguments.workdir):
         folds = [compare(data, k, arguments.workdir / data.name / f"fold{k}", overrides) for k in arguments.folds]
         means = {
             name: {metric: float(np.mean([fold[name][metric] for fold in folds])) for metric in row}

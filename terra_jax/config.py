@@ -46,7 +46,7 @@ class TerraConfig(TrainConfig):
     refine_steps: int = bounded(15_000, ge=0, le=10**9)
     calibration_clips: int = bounded(4096, ge=2, le=2**20)
     eval_clips: int = bounded(3000, ge=16, le=10_000)
-    features: FeatureConfig = FeatureConfig()
+    features: FeatureConfig = dataclasses.field(default_factory=FeatureConfig)
     model: ModelConfig = ModelConfig()
     refine: RefineConfig = RefineConfig()
 

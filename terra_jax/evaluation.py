@@ -46,7 +46,8 @@ def evaluate(workdir: PathLike, data: Paths | None = None) -> dict[str, Any]:
 def evaluate_run(run: Run, model: Terra, sources: Sequence[ClipSource], features: ClipFeatures) -> dict[str, Any]:
     step, models, most = run.latest()[1], _models(run, model), run.record["config"]["eval_clips"]
     training, held_out = (clip_pools(sources, side) for side in zip(*run.splits(), strict=True))
-    scored, galleries = [], []
+    scored: list[dict[str, Any]] = []
+    galleries = []
     with progress("Evaluating", len(sources), "sources") as advance:
         for number, source in enumerate(sources):
             picks = held_out[number].spread(most)

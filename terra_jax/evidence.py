@@ -5,7 +5,9 @@ These functions take NumPy or JAX arrays, with time on axis 1.
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
@@ -23,13 +25,18 @@ def increments(features: Float[A, "batch frames ..."]) -> Float[A, "batch frames
 
 def net(sequence: Float[A, "batch steps ..."]) -> Float[A, "batch ..."]:
     """N(Y): the sum over time."""
-    return sum(sequence[:, k] for k in range(sequence.shape[1]))
+    return _weighted_sum(sequence, [1.0] * sequence.shape[1])
 
 
 def dynamics(sequence: Float[A, "batch steps ..."]) -> Float[A, "batch ..."]:
     """A1(Y): the first non-constant DCT-II mode, positive where the change comes early."""
     steps = sequence.shape[1]
-    return sum(math.cos(math.pi * (k + 0.5) / steps) * sequence[:, k] for k in range(steps))
+    return _weighted_sum(sequence, [math.cos(math.pi * (k + 0.5) / steps) for k in range(steps)])
+
+
+def _weighted_sum(sequence: Float[A, "batch steps ..."], weights: list[float]) -> Float[A, "batch ..."]:
+    """Written out, so that it fuses with its neighbours and accelerators keep it in float32."""
+    return functools.reduce(operator.add, (weight * sequence[:, k] for k, weight in enumerate(weights)))
 
 
 def effect(sequence: Float[A, "batch steps ..."]) -> Float[A, "batch 2 ..."]:

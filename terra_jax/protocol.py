@@ -62,7 +62,7 @@ def transport_pairs(episodes: Int[np.ndarray, " clips"]) -> tuple[Int[np.ndarray
     """Each clip as a donor, with recipients drawn uniformly from the other episodes. Every model gets the same."""
     donors = np.repeat(np.arange(len(episodes)), _RECIPIENTS_PER_DONOR)
     order = np.argsort(episodes, kind="stable")
-    begin, end = (np.searchsorted(episodes[order], episodes[donors], side) for side in ("left", "right"))  # type: ignore[call-overload]
+    begin, end = (np.searchsorted(episodes[order], episodes[donors], side) for side in ("left", "right"))
     return donors, order[np.random.default_rng(0).integers(end, len(episodes) + begin) % len(episodes)]
 
 

@@ -15,6 +15,7 @@ from visuomotor.settings import flatten
 from visuomotor.train.metrics import read_metrics
 from visuomotor.train.run_folder import Run
 
+_UNREADABLE = 0.95  # NMSE
 _EXAMPLES = 4
 _FRAME_SIZE = 112
 _ROWS = (
@@ -42,6 +43,10 @@ def findings(run: Run, rows: Rows) -> list[str]:
         ours, theirs = rows[row][metric], rows.get(control, {}).get(metric)
         if ours is not None and theirs is not None:
             lines.append(f"{claim}: {'yes' if ours < theirs else 'no'} ({ours:.3f} against {theirs:.3f}).")
+    if (rows["real_increments"]["action_nmse"] or 0) > _UNREADABLE:
+        lines.append(
+            "The transport reader can hardly read real clips, so its scores say little. Hold out more episodes."
+        )
     if run.record["config"]["features"]["backbone"] == RANDOM:
         lines.append("The backbone is random, so these figures only show that the pipeline runs.")
     if (step := run.latest()[1]) < run.spans[-1].stop:

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 
+import jax
 import numpy as np
 
 from terra_jax.calibration import measure_effects, measure_sigma
@@ -75,5 +76,5 @@ class Stages:
 
 def _weights(run: Run, span: Span) -> tuple[Params, State]:
     """A stage's parameters with the sigma that they were trained under."""
-    params, state = restore_model(run.checkpoints(span))
+    params, state = jax.device_get(restore_model(run.checkpoints(span)))
     return params, {"sigma": state["sigma"]}

@@ -59,7 +59,7 @@ def _reconstruct(model: Terra, params: Params, state: State, batch: Batch) -> tu
 
 @dataclasses.dataclass(frozen=True)
 class Eat:
-    """Effect-Anchored Transport. The descriptor's `mean` and `variance` and the MMD's `spread` are set by calibration."""
+    """Effect-Anchored Transport. Calibration sets the descriptor's `mean` and `variance` and the MMD's `spread`."""
 
     model: Terra
     config: RefineConfig
@@ -88,7 +88,7 @@ class Eat:
         terms, state = self.terms(params, state, batch, key)
         weights = {"self": 1.0} | {name: getattr(self.config, f"{name}_weight") for name in terms if name != "self"}
         used = {name: term for name, term in terms.items() if weights[name]}  # XLA then drops the others.
-        return sum(weights[name] * term for name, term in used.items()), (state, used)
+        return jnp.array([weights[name] * term for name, term in used.items()]).sum(), (state, used)
 
     def terms(self, params: Params, state: State, batch: Batch, key: PRNGKeyArray) -> tuple[Metrics, State]:
         """The five unweighted terms, and the state after this step's EMA update and queue push."""

@@ -13,7 +13,8 @@ SAMPLE = Path(__file__).parent / "sim" / "sample"
 
 def demo(workdir: str, overrides: dict[str, str]) -> None:
     """Train and evaluate terra/small on the built-in Meta-World sample."""
-    train("terra/small", [str(unpacked_sample())], workdir, overrides)
+    # With eight tasks in so few episodes, the readers need half of them.
+    train("terra/small", [str(unpacked_sample())], workdir, {"data.held_out_fraction": "0.5"} | overrides)
 
 
 def unpacked_sample() -> Path:

@@ -36,7 +36,7 @@ class FeatureExtractor:
         tokens = _TOKENS_PER_CALL.get(jax.default_backend(), _ACCELERATOR_TOKENS_PER_CALL)
         self._frames_per_call = max(1, tokens // (size // shape.patch) ** 2)
         model = Dinov2(shape, self.dtype)
-        self._pool = jax.jit(lambda p, x: model.apply({"params": p}, x, grid, method=Dinov2.pooled).astype("float16"))
+        self._pool = jax.jit(lambda p, x: model.bind({"params": p}).pooled(x, grid).astype("float16"))
         self._replicas = itertools.cycle([jax.device_put(params, device) for device in jax.local_devices()])
         self._threads = ThreadPoolExecutor(_CALLS_IN_FLIGHT * jax.local_device_count())
 

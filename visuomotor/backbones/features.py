@@ -79,7 +79,7 @@ class CachedFeatures:
 
     def _read(self, picks: Picks, views: Int[np.ndarray, " clips"]) -> Features:
         first = self.columns[0][0]
-        features = np.empty((len(views), first.source.frames, *first.recipe["shape"]), np.float16)
+        features = np.empty((len(views), first.source.frames, *first.shape), np.float16)
         for source, view in set(zip(picks.source.tolist(), views.tolist(), strict=True)):
             chosen = (picks.source == source) & (views == view)
             features[chosen] = self.columns[source][view].read(picks.take(chosen))

@@ -34,7 +34,7 @@ Compute = Callable[[Int[np.ndarray, " n"], Int[np.ndarray, " n"]], Shaped[np.nda
 class Column:
     def __init__(self, source: ClipSource, recipe: dict[str, Any], shape: tuple[int, ...], dtype: str) -> None:
         """`recipe` holds everything besides the episodes that the values depend on."""
-        self.source, dataset = source, source.dataset
+        self.source, self.shape, dataset = source, shape, source.dataset
         self.recipe = recipe | {"stride": source.stride, "shape": shape, "dtype": dtype, "format_version": VERSION}
         self.folder = cache_root() / "columns" / digest(self.recipe)
         self._row = np.dtype([("value", dtype, shape), ("crc", "<u4")])
@@ -86,7 +86,7 @@ class Column:
             with path.open("rb", buffering=0) as file:
                 # Counting from the end skips the header; a part of the wrong length then fails its checksums.
                 file.seek(max(os.fstat(file.fileno()).st_size - distance * self._row.itemsize, 0))
-                is_whole = file.readinto(clip.view(np.uint8)) == clip.nbytes  # type: ignore[arg-type]
+                is_whole = file.readinto(clip.view(np.uint8)) == clip.nbytes
             if not is_whole or clip["crc"].tolist() != _checksums(clip["value"], distance):
                 raise _discard(path)
         return rows["value"]

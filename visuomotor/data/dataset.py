@@ -93,7 +93,7 @@ class Dataset:
         first = next((episode for episode in self if len(episode)), None)
         if first is None:
             return {}
-        return {name: first.frames(name, [0]).shape[1:3] for name in self.frame_tables}  # type: ignore[misc]
+        return {name: first.frames(name, [0]).shape[1:3] for name in self.frame_tables}
 
     @functools.cached_property
     def camera(self) -> str:

@@ -33,7 +33,7 @@ def _check_size(*sides: int) -> None:
         raise ValueError(f"it has a side of {max(sides):,} pixels, and the limit is {MAX_SIDE:,}")
 
 
-def encode_jpeg(image: Image, quality: int = 95) -> bytes:
+def encode_jpeg(image: Image, quality: int) -> bytes:
     return simplejpeg.encode_jpeg(np.ascontiguousarray(image), quality, colorsubsampling="420")
 
 

@@ -1,9 +1,8 @@
 """Grain pipelines. An element is a whole batch, made from its number alone, so resuming needs no loader state."""
 
-import contextlib
 import os
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import grain
 import numpy as np
@@ -28,11 +27,6 @@ def prefetched(make: Callable[[int], T], numbers: range, workers: int = 0) -> gr
     threads = worker_count(workers)
     options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=threads + 2)
     return grain.MapDataset.range(numbers.start, numbers.stop).map(make).to_iter_dataset(options)
-
-
-def iterate(dataset: grain.IterDataset[T]) -> contextlib.closing[Iterator[T] | Any]:
-    """An iterator whose threads stop when the `with` block ends."""
-    return contextlib.closing(iter(dataset))
 
 
 def clip_batches(

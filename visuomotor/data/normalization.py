@@ -34,11 +34,12 @@ def action_range(dataset: Dataset, train: Int[np.ndarray, " episodes"]) -> Actio
             "or infinite. Repair or remove the episode, or choose other fields with --config.data.action."
         )
     actions = actions[np.repeat(np.isin(np.arange(len(dataset)), train), dataset.lengths)]
-    least, low, high, most = np.quantile(actions, [0, 0.01, 0.99, 1], axis=0)
+    quantiles: np.ndarray = np.quantile(actions, [0, 0.01, 0.99, 1], axis=0)
+    least, low, high, most = quantiles
     if (least == most).all():
         raise UserError(
             f"The action of {dataset.name} never changes, so nothing can be scored against it. Choose other fields "
             "with --config.data.action."
         )
     is_sparse = high - low <= _SPARSE_RATIO * (most - least)
-    return ActionRange(np.where(is_sparse, least, low).tolist(), np.where(is_sparse, most, high).tolist())
+    return ActionRange(*np.where(is_sparse, quantiles[[0, 3]], quantiles[[1, 2]]).tolist())

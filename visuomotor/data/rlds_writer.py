@@ -22,7 +22,9 @@ VERSION = "1.0.0"
 Steps = Mapping[str, Any]
 
 
-def write_rlds(path: PathLike, episodes: Sequence[Steps], *, episodes_per_shard: int = 32, recipe: str = "") -> Path:
+def write_rlds(
+    path: PathLike, episodes: Sequence[Steps], *, episodes_per_shard: int = 32, jpeg_quality: int = 95, recipe: str = ""
+) -> Path:
     """Writes the `train` split of a new dataset and returns its version folder, which appears only when complete.
 
     Args:
@@ -31,6 +33,7 @@ def write_rlds(path: PathLike, episodes: Sequence[Steps], *, episodes_per_shard:
             array [steps, height, width, 3] is stored as JPEG, and a `str` is repeated at each step. `is_first` and
             `is_last` are added. The sequence may be lazy: one episode is in memory at a time.
         episodes_per_shard: How many episodes a file holds.
+        jpeg_quality: From 1 to 100.
         recipe: Text that determines the episodes. It becomes the dataset's description, and a later call with the same
             recipe keeps the shards that an interrupted one finished.
     """
@@ -40,7 +43,7 @@ def write_rlds(path: PathLike, episodes: Sequence[Steps], *, episodes_per_shard:
     if not len(episodes) or episodes_per_shard < 1:
         raise UserError("A dataset needs at least one episode, and a shard room for at least one.")
     name = re.sub(r"^(?![a-z])", "data_", re.sub(r"[^a-z0-9]+", "_", root.name.lower()))
-    draft = root / f".partial-{digest(recipe or uuid.uuid4().hex, len(episodes), episodes_per_shard)}"
+    draft = root / f".partial-{digest(recipe or uuid.uuid4().hex, len(episodes), episodes_per_shard, jpeg_quality)}"
     draft.mkdir(parents=True, exist_ok=True)
 
     layout = _layout(_flatten(episodes[0], 0))
@@ -56,7 +59,7 @@ def write_rlds(path: PathLike, episodes: Sequence[Steps], *, episodes_per_shard:
                     steps = _flatten(episodes[number], number)
                     if _layout(steps) != layout:
                         raise UserError(f"Episode {number} has the fields {_layout(steps)}, but episode 0 {layout}.")
-                    stream.write(tfrecord.framed(_serialize(steps)))
+                    stream.write(tfrecord.framed(_serialize(steps, jpeg_quality)))
                     advance()
         _features(layout).save_config(str(draft))
         split = {"name": "train", "shardLengths": [str(len(group)) for group in groups]}
@@ -115,12 +118,12 @@ def _features(layout: Mapping[str, tuple[str, tuple[int, ...]]]) -> Any:
     return tfds.features.FeaturesDict({"steps": tfds.features.Dataset(tree)})
 
 
-def _serialize(steps: Mapping[str, np.ndarray]) -> bytes:
+def _serialize(steps: Mapping[str, np.ndarray], jpeg_quality: int) -> bytes:
     example = tf_example_pb2.Example()
     for name, value in steps.items():
         feature, kind = example.features.feature[f"steps/{name}"], _kind(value)
         if kind == "image":
-            feature.bytes_list.value.extend(map(images.encode_jpeg, value))
+            feature.bytes_list.value.extend(images.encode_jpeg(frame, jpeg_quality) for frame in value)
         elif kind == "text":
             feature.bytes_list.value.extend(text.encode() for text in value)
         elif kind == "float64":

@@ -1,5 +1,6 @@
 """The one training loop. A run is a list of stages, each of which resumes from its own checkpoints."""
 
+import contextlib
 import dataclasses
 import logging
 import math
@@ -11,7 +12,7 @@ from clu import parameter_overview
 from jax.sharding import Mesh
 
 from visuomotor.config import OptimizerConfig, TrainConfig
-from visuomotor.data.loader import iterate, prefetched
+from visuomotor.data.loader import prefetched
 from visuomotor.errors import UserError
 from visuomotor.progress import progress
 from visuomotor.train import checkpoints
@@ -57,10 +58,11 @@ def _train(run: Run, stage: Stage, config: TrainConfig, mesh: Mesh, key: jax.Arr
     def on_device(n: int) -> Tree:
         return jax.device_put(stage.batch(n), batch_sharding(mesh))
 
+    loader = prefetched(on_device, range(begin - span.start, span.steps), config.workers)
     with (
         checkpoints.open_manager(folder) as manager,
         metrics_writer(run.path, begin) as write,
-        iterate(prefetched(on_device, range(begin - span.start, span.steps), config.workers)) as batches,
+        contextlib.closing(loader.__iter__()) as batches,
         progress(f"Stage {span.name}", span.steps, "steps", done=begin - span.start) as advance,
     ):
         # Weights from another run are saved at once, so that this run no longer needs that one.

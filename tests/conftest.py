@@ -1,0 +1,40 @@
+import os
+
+import pytest
+
+from tests import helpers
+
+os.environ["NO_GCE_CHECK"] = "true"  # No library may look for a cloud metadata server.
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache(tmp_path_factory):
+    """One cache for the whole run, parallel workers included, so that each program compiles once."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VISUOMOTOR_CACHE", str(folder))
+        patch.setenv("JAX_COMPILATION_CACHE_DIR", str(folder / "xla"))
+        from visuomotor.train.compilation import use_compilation_cache
+
+        use_compilation_cache()
+        patch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
+        yield folder
+
+
+@pytest.fixture
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("VISUOMOTOR_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture(scope="session")
+def squares(tmp_path_factory):
+    """Twelve episodes of 24 steps in three shards. Tests must not change them."""
+    return helpers.write_squares(tmp_path_factory.mktemp("data") / "squares")
+
+
+@pytest.fixture(scope="session")
+def finished(squares, tmp_path_factory):
+    """A terra/debug run on `squares`. Tests must not change it."""
+    return helpers.train(squares, tmp_path_factory.mktemp("runs") / "finished")
