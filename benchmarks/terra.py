@@ -12,11 +12,14 @@ from benchmarks.timing import default_data, emit
 from visuomotor.backbones.dinov2_import import write_random_dinov2
 from visuomotor.train.metrics import read_metrics
 
+# One loader thread reads this far ahead while the first step compiles. Only later batches can show a wait.
+UNTIMED_STEPS = 4
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data")
-    parser.add_argument("--steps", type=int, default=5, help="of each stage; the first, which compiles, is not counted")
+    parser.add_argument("--steps", type=int, default=3, help="timed steps of each stage")
     arguments = parser.parse_args()
     (config, backbone), peak = PAPER, peak_flops()
 
@@ -25,14 +28,17 @@ def main() -> None:
         sizes = {"hidden_size": backbone.width, "num_hidden_layers": 1, "num_attention_heads": 12, "mlp_ratio": 1}
         write_random_dinov2(Path(scratch, "dinov2"), {"model_type": "dinov2", "image_size": 56, **sizes})
         overrides = {"features.backbone": f"{scratch}/dinov2", "features.image_size": 56, "eval_clips": 32}
-        overrides |= {"steps": arguments.steps, "refine_steps": arguments.steps, "log_every": 1}
+        overrides |= dict.fromkeys(["steps", "refine_steps"], UNTIMED_STEPS + arguments.steps) | {
+            "log_every": 1,
+            "workers": 1,
+        }
         settings = visuomotor.load_config("terra/paper", overrides | {"calibration_clips": 256})
         terra_jax.train(settings, arguments.data or default_data(), Path(scratch, "run"))
         rows = read_metrics(Path(scratch, "run"))
 
     stages = {}
     for stage in ("pretrain", "refine"):
-        timed = [row for row in rows if row["stage"] == stage][1:]
+        timed = [row for row in rows if row["stage"] == stage][UNTIMED_STEPS:]
         rate, flops = (
             statistics.median(row["steps_per_second"] for row in timed),
             TerraStep(config, backbone.width, stage).flops,

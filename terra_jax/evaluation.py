@@ -12,15 +12,14 @@ from terra_jax.config import FRAMES
 from terra_jax.inference import Weights, build_model, open_model
 from terra_jax.model import Terra
 from terra_jax.protocol import READER_METRICS, TRANSPORT_METRICS, HeldOut, Rows, score_source
-from visuomotor.backbones.features import ClipFeatures, open_features
+from visuomotor.backbones.features import ClipFeatures, features_at_hand
 from visuomotor.data.clips import ClipSource
 from visuomotor.data.normalization import ActionRange
 from visuomotor.data.sampling import clip_pools
-from visuomotor.data.sources import Paths, identity, open_sources
+from visuomotor.data.sources import Paths, reopen_sources
 from visuomotor.errors import UserError
 from visuomotor.files import PathLike, write_json
 from visuomotor.progress import progress
-from visuomotor.settings import differences
 from visuomotor.train.run_folder import Run, open_run
 
 FORMAT_VERSION = 1
@@ -31,15 +30,12 @@ def evaluate(workdir: PathLike, data: Paths | None = None) -> dict[str, Any]:
     """Evaluates a run's latest weights and returns what eval.json holds. Give `data` if the datasets have moved."""
     run = open_run(workdir)
     config, extractor = open_model(run)
+    inputs = run.record["inputs"]
     try:
-        sources = open_sources(data or [source["path"] for source in run.record["data"]], config.data, FRAMES)
+        sources = reopen_sources(data or [source["path"] for source in run.record["data"]], inputs["data"], FRAMES)
     except UserError as error:
-        raise error if data else UserError(f"{error} If the run's data has moved, give it with --data.") from error
-    if changes := differences(run.record["inputs"]["data"], identity(sources)):
-        raise UserError(f"This is not the data that {run.path} was split on. Give that with --data, in order:{changes}")
-    features = open_features(
-        sources, extractor, run.record["inputs"]["backbone"], config.features.cached, 0, config.workers
-    )
+        raise UserError(f"{error} If the run's data has moved, give it with --data, in the same order.") from error
+    features = features_at_hand(sources, extractor, inputs["backbone"])
     return evaluate_run(run, build_model(config, extractor), sources, features)
 
 

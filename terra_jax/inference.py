@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,8 @@ from visuomotor.settings import validate
 from visuomotor.train.checkpoints import restore_model
 from visuomotor.train.compilation import use_compilation_cache
 from visuomotor.train.run_folder import Run, Span, open_run
+
+log = logging.getLogger(__name__)
 
 _CLIPS_PER_CALL = 32
 _encode = jax.jit(Terra.encode, static_argnums=0)
@@ -100,6 +103,8 @@ def load(workdir: PathLike) -> LatentActionTokenizer:
     run = open_run(workdir)
     config, extractor = open_model(run)
     span, step = run.latest()
+    if step < run.spans[-1].stop:
+        log.warning(f"{run.path} is unfinished: these are the weights of step {step:,} of {run.spans[-1].stop:,}.")
     trained_on: Any = zip(run.record["data"], run.record["inputs"]["data"].values(), strict=True)
     strides = {place["name"]: source["stride"] for place, source in trained_on}
     return LatentActionTokenizer(Weights.restore(build_model(config, extractor), run, span), extractor, strides, step)

@@ -133,10 +133,10 @@ class Eat:
 
     def project_effect(self, state: State, increments: Increments) -> Float[Array, "batch descriptor_dim"]:
         flat = evidence.effect(increments).reshape(len(increments), -1)
-        return state["sigma"] * matmul(flat, state["descriptor"], self.model.dtype).astype(jnp.float32)
+        return state["sigma"] * matmul(flat, state["descriptor"], self.model.dtype, wide=True)
 
     def project(self, state: State, increments: Increments) -> Float[Array, "batch mmd_dim"]:
-        return matmul(increments.reshape(len(increments), -1), state["mmd"], self.model.dtype).astype(jnp.float32)
+        return matmul(increments.reshape(len(increments), -1), state["mmd"], self.model.dtype, wide=True)
 
 
 def _random_projection(key: PRNGKeyArray, inputs: int, outputs: int) -> Float[Array, "inputs outputs"]:

@@ -18,6 +18,7 @@ from visuomotor.data.sampling import clip_pools
 from visuomotor.data.sources import Paths, open_sources
 from visuomotor.errors import UserError
 from visuomotor.files import PathLike, local_path
+from visuomotor.presets import load_config
 from visuomotor.settings import differences, validate
 from visuomotor.train.compilation import use_compilation_cache
 from visuomotor.train.mesh import make_mesh
@@ -26,9 +27,10 @@ from visuomotor.train.start import parent_run, resumable_run, writable_run
 from visuomotor.train.trainer import train_stages
 
 
-def train(config: ConfigDict, data: Paths, workdir: PathLike) -> dict[str, Any]:
+def train(config: ConfigDict | PathLike, data: Paths, workdir: PathLike) -> dict[str, Any]:
     """Builds what is missing, trains, evaluates, and returns what eval.json holds. Called again, it resumes."""
-    settings, path = validate(TerraConfig, config.to_dict()), local_path(workdir)
+    values = config if isinstance(config, ConfigDict) else load_config(config)
+    settings, path = validate(TerraConfig, values.to_dict()), local_path(workdir)
     before = resumable_run(path, settings)
     sources = open_sources(data, settings.data, FRAMES)
     use_compilation_cache()

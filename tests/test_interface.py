@@ -54,7 +54,7 @@ def test_presets_are_listed_and_valid(capsys):
     assert (paper.steps, paper.refine_steps, paper.batch_size, paper.features.image_size) == (65_000, 15_000, 64, 224)
 
 
-def test_overrides_as_people_type_them(capsys):
+def test_overrides_as_people_type_them(tmp_path, capsys):
     typed = {
         "steps": "1e3",
         "refine_steps": "2_000",
@@ -65,7 +65,9 @@ def test_overrides_as_people_type_them(capsys):
     config = validate(TerraConfig, load_config("terra/small", typed).to_dict())
     assert (config.steps, config.refine_steps, config.features.cached) == (1000, 2000, False)
     assert (config.refine.effect_weight, config.init_from) == (2.0, "007")
-    assert "\nseed = 5\n" in output(capsys, "presets", "terra/small", "--config.seed", "5")
+    assert "\nsteps = 1500\n" in output(capsys, "presets", "terra/small")
+    spaced = ["train", "terra/debug", "--config.seed", "-1", "--data", tmp_path, "--workdir", tmp_path]
+    assert "'seed' cannot be -1" in refusal(capsys, spaced)
 
 
 def test_a_users_own_config_file(tmp_path, capsys):

@@ -29,9 +29,12 @@ def reference(params, x, heads):
     return norm(params["norm"], x)
 
 
-@pytest.mark.parametrize(("dtype", "bound"), [("float32", 1e-5), ("bfloat16", 2e-2)])
+@pytest.mark.parametrize(
+    ("backend", "dtype", "bound"), [("cpu", "float32", 1e-5), ("cpu", "bfloat16", 2e-2), ("gpu", "bfloat16", 2e-2)]
+)
 @pytest.mark.parametrize("outputs", [slice(None), slice(2, 5)])
-def test_transformer(dtype, bound, outputs):
+def test_transformer(monkeypatch, backend, dtype, bound, outputs):
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
     rng, model = np.random.default_rng(0), Transformer(2, BlockShape(heads=3, mlp_width=20), dtype)
     x = rng.normal(size=(2, 7, 12))
     shapes = jax.eval_shape(lambda: model.init(jax.random.key(0), x, outputs))["params"]

@@ -89,7 +89,8 @@ def test_workdirs_that_are_not_ours_to_write(squares, run, tmp_path, capsys):
     (tmp_path / "report.html").write_text("someone's work")
     assert "not a run folder, yet it has report.html" in refusal(capsys, train_arguments(squares, tmp_path))
     assert "is a file" in refusal(capsys, train_arguments(squares, tmp_path / "report.html"))
-    assert "inside the dataset" in refusal(capsys, train_arguments(squares, squares / "run"))
+    for inside in (squares / "run", squares.parent):
+        assert "inside the dataset" in refusal(capsys, train_arguments(squares, inside))
     with workdir.locked(run):
         assert "Another job" in refusal(capsys, train_arguments(squares, run))
     assert (tmp_path / "report.html").read_text() == "someone's work" and not (squares / "run").exists()
@@ -103,7 +104,7 @@ def test_a_diverged_run_saves_nothing(squares, tmp_path, capsys):
 
 
 def test_a_damaged_checkpoint_names_the_way_back(squares, run, capsys):
-    latest = run / "checkpoints" / "refine_from_20" / "30"
+    latest = run / "checkpoints" / "refine" / "30"
     for file in (latest / "model").rglob("d/*"):
         file.write_bytes(b"")
     assert f"The checkpoint {latest} cannot be read" in refusal(capsys, ["eval", run])

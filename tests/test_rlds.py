@@ -201,6 +201,13 @@ def test_folders_as_people_keep_them(squares, copy, tmp_path):
     assert open_dataset(f"{tmp_path}/link/").fingerprint == open_dataset(squares).fingerprint
 
 
+def test_an_empty_shard_is_refused_without_dataset_info(copy):
+    (copy / "dataset_info.json").unlink()
+    os.truncate(shards(copy)[1], 0)
+    with pytest.raises(UserError, match=f"{shards(copy)[1].name} is empty"):
+        open_dataset(copy)
+
+
 def test_a_missing_shard_is_reported(copy, caplog):
     shards(copy)[1].unlink()
     assert len(open_dataset(copy)) == 8
@@ -215,6 +222,7 @@ def test_wrong_paths_are_explained(copy, tmp_path):
         shards(copy)[0]: "is a file",
         tmp_path / "empty": r"No features\.json",
         tmp_path: r"several datasets \(second, squares\)",
+        "~nobody-at-all/data": "does not exist",
         "gs://bucket/data": "is a URL",
     }
     for path, cause in cases.items():
@@ -258,6 +266,11 @@ def test_the_writer_never_overwrites_and_refuses_uneven_episodes(squares, tmp_pa
         write_squares(squares.parent)
     with pytest.raises(UserError, match="one number of steps"):
         write_rlds(tmp_path / "a", [{"action": np.zeros((3, 2)), "reward": np.zeros(4)}])
+    for frames in (np.zeros((2, 16, 16, 3)), np.zeros((2, 3, 16, 16), np.uint8)):
+        with pytest.raises(UserError, match="looks like frames"):
+            write_rlds(tmp_path / "a", [{"image": frames}])
+    with pytest.raises(UserError, match="must be a list"):
+        write_rlds(tmp_path / "a", map(moving_square, range(3)))
     with pytest.raises(UserError, match="Episode 1 has the fields"):
         write_rlds(tmp_path / "b", [{"action": np.zeros((3, 2))}, {"action": np.zeros((3, 5))}])
     with pytest.raises(UserError, match=r"No features\.json"):

@@ -23,7 +23,7 @@ def source_of(lengths, first_id=0, reserved=0, stride=3):
     numbers = np.arange(len(lengths))
     index = {"length": np.array(lengths), "id": scramble(numbers.astype(np.uint64) + first_id)}
     index["shard"] = (numbers >= len(lengths) - reserved).astype(int)
-    return ClipSource(Dataset("made_up", "rlds", None, index, [], ["train", "val"]), stride)
+    return ClipSource(Dataset("made_up", "rlds", None, None, index, [], ["train", "val"]), stride)
 
 
 def pools_of(*length_lists):

@@ -81,7 +81,7 @@ def test_training_teaches_the_latent_the_action(tmp_path):
     config = load_config("terra/debug", settings | {"log_every": 100, "optimizer.learning_rate": 5e-3})
     rows = terra_jax.train(config, data, tmp_path / "run")["rows"]
     assert rows["latent"]["net_nmse"] < rows["untrained"]["net_nmse"] - 0.1
-    assert rows["first_frame_and_latent"]["action_nmse"] < rows["first_frame"]["action_nmse"] - 0.1
+    assert rows["first_frame_and_latent"]["net_nmse"] < rows["first_frame"]["net_nmse"] - 0.3
 
 
 def test_held_out_episodes_reach_neither_training_nor_its_statistics(squares, tmp_path, monkeypatch):
@@ -90,13 +90,13 @@ def test_held_out_episodes_reach_neither_training_nor_its_statistics(squares, tm
         CachedFeatures, "_read", lambda self, picks, views: read.update(picks.episode) or original(self, picks, views)
     )
     monkeypatch.setattr("terra_jax.training.evaluate_run", lambda *_: {})
-    terra_jax.train(load_config("terra/debug"), squares, tmp_path / "run")
+    terra_jax.train("terra/debug", squares, tmp_path / "run")
     [split] = open_run(tmp_path / "run").splits()
     assert read == set(split.train) and len(split.held_out) >= 3
 
 
 def test_a_killed_run_resumes_to_the_same_bits(squares, finished, tmp_path):
-    arguments = train_arguments(squares, run := tmp_path / "run", checkpoint_every=2)
+    arguments = train_arguments(squares, run := tmp_path / "essai [1] é", checkpoint_every=2)
     for step in (9, 25):
         job = subprocess.Popen([sys.executable, "-m", "visuomotor", *arguments], stderr=subprocess.DEVNULL)
         while len(read_metrics(run)) < step and job.poll() is None:
@@ -121,11 +121,12 @@ def test_a_finished_run_trains_no_further(squares, finished, tmp_path):
 def test_step_counts_may_grow(squares, finished, tmp_path):
     run = train(squares, shutil.copytree(finished, tmp_path / "run"), refine_steps=12)
     assert steps(run) == list(range(1, 33)) and read_metrics(run)[:30] == read_metrics(finished)
-    earlier = read_metrics(run)
+    earlier, report = (read_metrics(run), weights(run)), (run / "report.html").read_text()
     train(squares, run, steps=24)
     assert [row["stage"] for row in read_metrics(run)] == ["pretrain"] * 24 + ["refine"] * 10
-    assert read_metrics(run / "checkpoints" / "refine_from_20") == earlier
-    assert (run / "checkpoints" / "refine_from_20" / "32").exists()
+    kept = run / "superseded" / "1"
+    assert_trees_equal((read_metrics(kept), weights(kept)), earlier)
+    assert terra_jax.load(kept).step == 32 and (kept / "report.html").read_text() == report
 
 
 def test_refining_another_runs_first_stage_equals_one_run(squares, finished, tmp_path):
@@ -172,18 +173,23 @@ def test_sources_with_their_own_cameras_actions_and_rates(squares, tmp_path):
             "language_instruction": "<script>$x^$",
         }
 
-    other = write_rlds(tmp_path / "arm", [two_cameras(seed) for seed in range(20, 30)])
+    other = write_rlds(tmp_path / "arm.v2", [two_cameras(seed) for seed in range(20, 30)])
     own = {"camera": "side", "action": "action/move,action/grip", "rate_hz": 20}
-    settings = {f"data__sources__arm__{key}": value for key, value in own.items()}
+    settings = {f"data__sources__arm_v2__{key}": value for key, value in own.items()}
     run = train(
         [squares, other], tmp_path / "run", data__stride_seconds=0.2, data__rate_hz=10, dtype="bfloat16", **settings
     )
-    assert terra_jax.load(run).strides == {"squares": 2, "arm": 4}
+    assert terra_jax.load(run).strides == {"squares": 2, "arm_v2": 4}
     queued = weights(run)[1]["queued_batches"]
     assert queued.sum() == 10 and queued.min() > 0
-    assert [source["name"] for source in json.loads((run / "eval.json").read_text())["sources"]] == ["squares", "arm"]
+    assert [source["name"] for source in json.loads((run / "eval.json").read_text())["sources"]] == [
+        "squares",
+        "arm_v2",
+    ]
     page = (run / "report.html").read_text()
     assert "&lt;script&gt;$x^$" in page and "<script>" not in page
+    rows = json.loads((run / "eval.json").read_text())["rows"]
+    assert terra_jax.evaluate(run, [squares, other.parent.rename(tmp_path / "renamed")])["rows"] == rows
 
 
 def test_a_moved_run_encodes_as_in_training_with_data_and_cache_gone(squares, finished, tmp_path, monkeypatch):
@@ -218,3 +224,9 @@ def test_eval_finds_moved_data_and_refuses_other_data(squares, finished, tmp_pat
     assert "not the data" in refusal(capsys, ["eval", run, "--data", write_squares(tmp_path / "other", range(1, 13))])
     assert cli.main(["eval", str(run), "--data", str(squares)]) == 0
     assert (run / "eval.json").read_text() == (finished / "eval.json").read_text()
+
+
+def test_eval_builds_no_column(squares, finished, tmp_path, own_cache):
+    rows = terra_jax.evaluate(shutil.copytree(finished, tmp_path / "run"))["rows"]
+    assert rows["latent"] == pytest.approx(json.loads((finished / "eval.json").read_text())["rows"]["latent"], abs=1e-3)
+    assert not (own_cache / "columns").exists()

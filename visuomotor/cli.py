@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import logging
+import os
 import sys
 from collections.abc import Sequence
 
@@ -18,11 +19,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     rest, overrides = _split_overrides(sys.argv[1:] if argv is None else argv, parser)
     arguments = vars(parser.parse_args(rest))
     command = arguments.pop("command")
-    if command in (commands.train, commands.demo, commands.presets):
+    if command in (commands.train, commands.demo):
         arguments["overrides"] = overrides
     elif overrides:
         parser.error(f"this command takes no {_OVERRIDE}KEY settings")
 
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     handler = logging.StreamHandler()
     logs = [logging.getLogger(name) for name in ("visuomotor", "terra_jax")]
     for log in logs:

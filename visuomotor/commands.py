@@ -33,12 +33,12 @@ def inspect(path: str, as_json: bool) -> None:
     print(json.dumps(summary, indent=2) if as_json else describe(summary))
 
 
-def presets(name: str | None, overrides: dict[str, str]) -> None:
+def presets(name: str | None) -> None:
     """List the presets, or the settings of one."""
     from visuomotor.presets import load_config, preset_files
 
     if name:
-        print("\n".join(f"{key} = {value!r}" for key, value in flatten(load_config(name, overrides).to_dict())))
+        print("\n".join(f"{key} = {value!r}" for key, value in flatten(load_config(name).to_dict())))
         return
     for preset, file in preset_files().items():
         summary = (ast.get_docstring(ast.parse(file.read_bytes())) or "").partition("\n")[0]

@@ -53,8 +53,16 @@ class MeshConfig:
 
 @dataclasses.dataclass(frozen=True)
 class TrainConfig:
-    # Keys that may differ when a run resumes. What a path points to is checked by content.
-    RESUMABLE: ClassVar[tuple[str, ...]] = ("steps", "log_every", "checkpoint_every", "workers", "mesh", "init_from")
+    # Keys that may differ when a run resumes. What a path or a dataset's name stands for is checked by content.
+    RESUMABLE: ClassVar[tuple[str, ...]] = (
+        "steps",
+        "log_every",
+        "checkpoint_every",
+        "workers",
+        "mesh",
+        "init_from",
+        "data.sources",
+    )
 
     system: str = ""
     seed: int = bounded(0, ge=0, lt=2**31)

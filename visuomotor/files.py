@@ -21,7 +21,7 @@ def local_path(path: PathLike) -> Path:
         raise UserError(f"{path} is a URL. Copy or mount it, and give the local path.")
     if not str(path):
         raise UserError("An empty path was given. Is a shell variable unset?")
-    return Path(path).expanduser().resolve()
+    return Path(os.path.expanduser(path)).resolve()  # noqa: PTH111  (pathlib's raises for an unknown user)
 
 
 def cache_root() -> Path:
@@ -50,7 +50,7 @@ def staged(target: Path, exclusive: bool = False) -> Iterator[Path]:
     shutil.rmtree(draft, ignore_errors=True)
     try:
         yield draft
-        for file in draft.iterdir() if draft.is_dir() else [draft]:
+        for file in filter(Path.is_file, [draft, *draft.rglob("*")]):
             with file.open("rb") as stream:
                 os.fsync(stream.fileno())
         draft.replace(target)

@@ -13,7 +13,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from visuomotor.errors import UserError
-from visuomotor.files import PathLike
+from visuomotor.files import PathLike, local_path
 
 
 def preset_files() -> dict[str, Path]:
@@ -26,7 +26,7 @@ def preset_files() -> dict[str, Path]:
 def load_config(name: PathLike, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
     """A preset such as `terra/small`, or a Python file with `get_config()`, with values set by dotted key."""
     presets = preset_files()
-    path = presets.get(str(name), Path(name).expanduser())
+    path = presets.get(str(name)) or local_path(name)
     if not path.is_file():
         raise UserError(f"'{name}' is neither a config file nor a preset. The presets are: {', '.join(presets)}.")
     config = _run(path)

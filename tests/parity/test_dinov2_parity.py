@@ -1,14 +1,18 @@
 """DINOv2 against transformers."""
 
+import jax
 import numpy as np
 import pytest
 import torch
 import transformers
 
-from tests.helpers import relative_error
+from tests.helpers import SHARED, needs_shared, relative_error
+from visuomotor import open_dataset
 from visuomotor.backbones.dinov2 import IMAGENET_MEAN, IMAGENET_STD, Dinov2, bicubic_weights
 from visuomotor.backbones.dinov2_import import load_dinov2
 from visuomotor.backbones.extractor import FeatureExtractor
+from visuomotor.data.clips import ClipSource, read_clips
+from visuomotor.data.sampling import ClipPool
 
 
 def theirs(model, pixels):
@@ -68,3 +72,17 @@ def test_pooled_features(size, dtype, bound):
     expected = torch.nn.functional.adaptive_avg_pool2d(grid, 4).flatten(2).mT.numpy()
     # The bound for float32 is the rounding of the float16 in which features are kept.
     assert relative_error(FeatureExtractor(*load_dinov2(name), size, 4, dtype)(frames), expected) < bound
+
+
+@needs_shared
+@pytest.mark.parametrize("backend", ["cpu", "gpu"])
+def test_bfloat16_keeps_the_increments_of_real_clips(monkeypatch, backend):
+    """Differences of features lose more to rounding than features do, and they are what TERRA trains on."""
+    source = ClipSource(open_dataset(SHARED / "rlds" / "cr5_banana"))
+    clips = read_clips([source], ClipPool(0, source, np.arange(30)).spread(8), 112)
+    model = load_dinov2("facebook/dinov2-small")
+    exact, rounded = (FeatureExtractor(*model, 112, 4, dtype) for dtype in ("float32", "bfloat16"))
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+    error = relative_error(*(np.diff(extract(clips).astype(float), axis=1) for extract in (rounded, exact)))
+    print(f"increments in bfloat16 as on a {backend}: {error:.3f}")
+    assert error < 0.1

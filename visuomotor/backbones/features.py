@@ -36,17 +36,26 @@ def open_features(
     """Builds the missing columns: the clean one and `views` augmented ones. `backbone` is the model's fingerprint."""
     if not cached:
         return LiveFeatures(sources, extractor)
-    model = {"backbone": backbone, "size": extractor.size, "grid": extractor.grid}
-    model |= {"resize": images.RESIZE_METHOD, "compute": extractor.dtype}
+    columns = [[_column(source, extractor, backbone, view) for view in range(1 + views)] for source in sources]
+    for source, own in zip(sources, columns, strict=True):
+        for view, column in enumerate(own):
+            title = f"Features of {source.dataset.name} ({f'augmented view {view}' if view else 'clean'})"
+            column.build(functools.partial(_view_features, source.dataset, extractor, view), title, workers)
+    return CachedFeatures(columns)
 
-    def column(source: ClipSource, view: int) -> Column:
-        dataset = source.dataset
-        result = Column(source, model | {"camera": dataset.camera, "view": view}, extractor.feature_shape, "float16")
-        title = f"Features of {dataset.name} ({f'augmented view {view}' if view else 'clean'})"
-        result.build(functools.partial(_view_features, dataset, extractor, view), title, workers)
-        return result
 
-    return CachedFeatures([[column(source, view) for view in range(1 + views)] for source in sources])
+def features_at_hand(sources: Sequence[ClipSource], extractor: FeatureExtractor, backbone: str) -> ClipFeatures:
+    """For reading a few clips' clean features: the columns if they are complete, and otherwise the backbone."""
+    columns = [_column(source, extractor, backbone, view=0) for source in sources]
+    if any(column.missing_parts() for column in columns):
+        return LiveFeatures(sources, extractor)
+    return CachedFeatures([[column] for column in columns])
+
+
+def _column(source: ClipSource, extractor: FeatureExtractor, backbone: str, view: int) -> Column:
+    recipe = {"backbone": backbone, "size": extractor.size, "grid": extractor.grid, "compute": extractor.dtype}
+    recipe |= {"resize": images.RESIZE_METHOD, "camera": source.dataset.camera, "view": view}
+    return Column(source, recipe, extractor.feature_shape, "float16")
 
 
 def _view_features(
@@ -94,8 +103,15 @@ class LiveFeatures:
     extractor: FeatureExtractor
 
     def clean(self, picks: Picks) -> Features:
-        chunks = (picks.take(slice(start, start + 64)) for start in range(0, len(picks.source), 64))
-        return np.concatenate([self.extractor(read_clips(self.sources, part, self.extractor.size)) for part in chunks])
+        """A frame that several clips share is computed once."""
+        strides = np.array([source.stride for source in self.sources])[picks.source, None]
+        steps = picks.start[:, None] + strides * np.arange(self.sources[0].frames)
+        addresses = np.stack(np.broadcast_arrays(picks.source[:, None], picks.episode[:, None], steps), axis=-1)
+        distinct, places = np.unique(addresses.reshape(-1, 3), axis=0, return_inverse=True)
+        stills = [dataclasses.replace(source, frames=1) for source in self.sources]
+        chunks = (Picks(*distinct[begin : begin + 512].T) for begin in range(0, len(distinct), 512))
+        features = [self.extractor(read_clips(stills, chunk, self.extractor.size)[:, 0]) for chunk in chunks]
+        return np.concatenate(features)[places.reshape(steps.shape)]
 
     def augmented(self, picks: Picks, rng: np.random.Generator) -> Features:
         clips = read_clips(self.sources, picks, self.extractor.size)

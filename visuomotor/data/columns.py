@@ -47,12 +47,15 @@ class Column:
         self._part_steps = dataset.first_steps[self._bounds]
         self._names = [f"{digest(ids.tobytes())}.npy" for ids in np.split(dataset.ids, self._bounds[1:-1])]
 
+    def missing_parts(self) -> list[int]:
+        present = {file.name for file in self.folder.glob("*.npy")}
+        return [part for part, name in enumerate(self._names) if name not in present]
+
     def build(self, compute: Compute, title: str, workers: int = 0) -> None:
         """Writes the missing parts from `compute(episodes, steps)`. Processes that share the cache share the work."""
         if not (self.folder / "recipe.json").exists():
             write_json(self.folder / "recipe.json", self.recipe)
-        present, sizes = {file.name for file in self.folder.iterdir()}, np.diff(self._part_steps)
-        missing = [part for part, name in enumerate(self._names) if name not in present]
+        missing, sizes = self.missing_parts(), np.diff(self._part_steps)
         done = int(sizes.sum() - sizes[missing].sum())
         stop = threading.Event()
 

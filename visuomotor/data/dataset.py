@@ -29,6 +29,7 @@ class Dataset:
 
     name: str
     format: str
+    root: Path  # The folder that holds all its versions.
     path: Path
     index: Arrays
     shards: Sequence[Path]
@@ -140,7 +141,7 @@ class Dataset:
         if unknown:
             fault = f"has no {what} named '{unknown[0]}'"
         else:
-            fault = f"has several {what} fields" if candidates else f"has no field named `{what}`"
+            fault = f"has several {what} fields" if candidates else f"has no field named `{what}`, which scoring needs"
         value = "NAME" if what == "camera" else "NAME[,NAME...]"
         raise UserError(
             f"{self.name} {fault}. The candidates are: {', '.join(candidates or allowed)}. Choose with "

@@ -28,7 +28,7 @@ def open_rlds(path: Path) -> Dataset:
         raise UserError(f"{folder} has a features.json but no shards named like NAME-SPLIT.tfrecord-00000-of-00001.")
     matches.sort(key=lambda match: match["split"] != "train")
     shards = [folder / match.string for match in matches]
-    name = (folder.parent if _VERSION.fullmatch(folder.name) else folder).name
+    root = _root(folder)
 
     @functools.cache
     def schema() -> Any:
@@ -41,11 +41,15 @@ def open_rlds(path: Path) -> Dataset:
 
         return scan_shard(shard, schema())
 
-    index = load_index(shards, scan, recipe=digest((folder / "features.json").read_bytes()), title=name)
+    index = load_index(shards, scan, recipe=digest((folder / "features.json").read_bytes()), title=root.name)
     if not index:
         raise UserError(f"The shards in {folder} are empty. Download or copy them again.")
     _check_complete(folder, matches, np.bincount(index["shard"], minlength=len(shards)).tolist())
-    return Dataset(name, "rlds", folder, index, shards, [match["split"] for match in matches])
+    return Dataset(root.name, "rlds", root, folder, index, shards, [match["split"] for match in matches])
+
+
+def _root(folder: Path) -> Path:
+    return folder.parent if _VERSION.fullmatch(folder.name) else folder
 
 
 def _find_version(path: Path) -> Path:
@@ -56,7 +60,7 @@ def _find_version(path: Path) -> Path:
     found = [folder for folder in found if not re.match(r"\.|.*incomplete", folder.name)]
     if not found:
         raise UserError(f"No features.json is in {path} or up to two folders below it. Give an RLDS dataset's folder.")
-    datasets = sorted({folder.parent if _VERSION.fullmatch(folder.name) else folder for folder in found})
+    datasets = sorted(set(map(_root, found)))
     if len(datasets) > 1:
         names = ", ".join(str(dataset.relative_to(path)) for dataset in datasets)
         raise UserError(f"{path} holds several datasets ({names}). Give each one's own folder.")
@@ -75,6 +79,8 @@ def _check_complete(folder: Path, shards: Sequence[re.Match[str]], records: Sequ
                 f"{folder / shard.string} is truncated: it has {count} of the {lengths[number]} episodes that "
                 "dataset_info.json declares. Download or copy this shard again."
             )
+        if not count and number >= len(lengths):
+            raise UserError(f"{folder / shard.string} is empty. Download or copy it again, or remove it.")
     present = collections.Counter(shard["split"] for shard in shards)
     for split, total in totals.items():
         if present[split] < total:

@@ -3,7 +3,7 @@
 import math
 import re
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from pathlib import Path
 from typing import Any
 
@@ -40,8 +40,10 @@ def write_rlds(
     root = local_path(path)
     if root.exists() and (root.is_file() or any(not entry.name.startswith(".") for entry in root.iterdir())):
         raise UserError(f"{root} already exists and is not an empty folder. Choose a new path for the dataset.")
-    if not len(episodes) or episodes_per_shard < 1:
-        raise UserError("A dataset needs at least one episode, and a shard room for at least one.")
+    if isinstance(episodes, Mapping) or not isinstance(episodes, Sized) or not len(episodes):
+        raise UserError("The episodes must be a list, or another sequence, with at least one episode.")
+    if episodes_per_shard < 1 or not 1 <= jpeg_quality <= 100:
+        raise UserError("episodes_per_shard must be at least 1, and jpeg_quality from 1 to 100.")
     name = re.sub(r"^(?![a-z])", "data_", re.sub(r"[^a-z0-9]+", "_", root.name.lower()))
     draft = root / f".partial-{digest(recipe or uuid.uuid4().hex, len(episodes), episodes_per_shard, jpeg_quality)}"
     draft.mkdir(parents=True, exist_ok=True)
@@ -82,6 +84,8 @@ def _flatten(episode: Steps, number: int) -> dict[str, np.ndarray]:
     for name, value in steps.items():
         if value.dtype.kind not in "biufU" or (value.ndim > 1 if value.dtype.kind == "U" else value.ndim == 0):
             raise UserError(f"'{name}' of episode {number} must be text or have a row of numbers for each step.")
+        if value.ndim == 4 and 3 in value.shape[1::2] and value.shape[2] >= 16 and _kind(value) != "image":
+            raise UserError(f"'{name}' of episode {number} looks like frames. Give them as uint8 [steps, H, W, 3].")
     lengths = {name: len(value) for name, value in steps.items() if value.ndim}
     if len(set(lengths.values())) != 1:
         raise UserError(f"The fields of episode {number} must have one number of steps, but have {lengths}.")

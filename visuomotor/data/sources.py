@@ -1,7 +1,9 @@
 """Opens the datasets that a run names, under its data settings."""
 
+import dataclasses
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from visuomotor.config import DataConfig
@@ -15,18 +17,42 @@ Paths = PathLike | Sequence[PathLike]
 
 
 def open_sources(paths: Paths, config: DataConfig, frames: int) -> list[ClipSource]:
-    datasets = [open_dataset(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
-    names = [dataset.name for dataset in datasets]
+    datasets = _open_named(paths)
+    if unknown := [name for name in config.sources if name not in datasets]:
+        given = ", ".join(datasets)
+        raise UserError(f"data.sources has settings for '{unknown[0]}', but the datasets given are: {given}.")
+    return [_source(dataset, config, frames, several=len(datasets) > 1) for dataset in datasets.values()]
+
+
+def reopen_sources(paths: Paths, recorded: Mapping[str, Any], frames: int) -> list[ClipSource]:
+    """The sources whose `identity` was recorded, wherever they lie now."""
+    datasets = list(_open_named(paths).values())
+    expected, found = [source["content"] for source in recorded.values()], list(map(_content, datasets))
+    if found != expected:
+        raise UserError(f"This is not the data that the run was split on: it had {expected}, and this is {found}.")
+    return [
+        ClipSource(dataset.choose(source["camera"], ",".join(source["action"])), source["stride"], frames)
+        for dataset, source in zip(datasets, recorded.values(), strict=True)
+    ]
+
+
+def _open_named(paths: Paths) -> dict[str, Dataset]:
+    """Datasets under distinct names that can stand in a dotted key."""
+    datasets: dict[str, Dataset] = {}
+    for dataset in map(open_dataset, [paths] if isinstance(paths, str | os.PathLike) else paths):
+        if twins := [other for other in datasets.values() if other.fingerprint == dataset.fingerprint]:
+            raise UserError(f"{twins[0].path} and {dataset.path} hold the same episodes. Give only one of them.")
+        name = re.sub(r"[^\w-]", "_", dataset.name)
+        while name in datasets:
+            name += f"_{len(datasets) + 1}"
+        datasets[name] = dataclasses.replace(dataset, name=name)
     if not datasets:
         raise UserError("No dataset was given. Give at least one path.")
-    if unknown := [name for name in config.sources if name not in names]:
-        raise UserError(
-            f"data.sources has settings for '{unknown[0]}', but the datasets given are: {', '.join(names)}."
-        )
-    for number, dataset in enumerate(datasets):
-        if twins := [other for other in datasets[:number] if other.fingerprint == dataset.fingerprint]:
-            raise UserError(f"{twins[0].path} and {dataset.path} hold the same episodes. Give only one of them.")
-    return [_source(dataset, config, frames, several=len(datasets) > 1) for dataset in datasets]
+    return datasets
+
+
+def _content(dataset: Dataset) -> str:
+    return f"{len(dataset)} episodes, {dataset.fingerprint}"
 
 
 def _source(dataset: Dataset, config: DataConfig, frames: int, several: bool) -> ClipSource:
@@ -45,7 +71,7 @@ def identity(sources: Sequence[ClipSource]) -> dict[str, Any]:
     """What a run depends on in its sources, wherever they lie."""
     return {
         f"source_{number}": {
-            "content": f"{len(source.dataset)} episodes, {source.dataset.fingerprint}",
+            "content": _content(source.dataset),
             "camera": source.dataset.camera,
             "action": source.dataset.action_fields,
             "stride": source.stride,

@@ -60,6 +60,7 @@ def _split(
     fewest, most = max(FEWEST_HELD_OUT - len(held_out), 0), len(free) - max(FEWEST_TRAINING - len(train), 0)
     if fewest > most:
         already = f" The run in init_from trained on {seen.sum()} of them." if seen.any() else ""
+        already += f" Its own validation and test splits reserve {reserved.sum()}." if reserved.any() else ""
         raise UserError(
             f"{dataset.name} has too few episodes to split: {len(usable)} are distinct and long enough for a clip, and "
             f"{FEWEST_TRAINING} are needed for training and {FEWEST_HELD_OUT} more to hold out.{already} Add episodes."

@@ -21,7 +21,7 @@ def attend(
 ) -> Float[Array, "batch queries heads dim"]:
     """Scaled dot-product attention, with the softmax in float32."""
     query = query.transpose(0, 2, 1, 3) * query.shape[-1] ** -0.5
-    logits = matmul(query, key.transpose(0, 2, 3, 1), dtype).astype(jnp.float32)
+    logits = matmul(query, key.transpose(0, 2, 3, 1), dtype, wide=True)
     weights = jnp.exp(logits - jax.lax.stop_gradient(logits.max(-1, keepdims=True)))
     # Dividing afterwards saves a pass over the weights, the largest array here.
     mixed = matmul(weights, value.transpose(0, 2, 1, 3), dtype) / weights.sum(-1, keepdims=True)

@@ -26,11 +26,13 @@ def _cpu_has_bfloat16() -> bool:
     return info.exists() and "avx512_bf16" in info.read_text()
 
 
-def matmul(left: Float[Array, "... n k"], right: Float[Array, "... k m"], dtype: str) -> Float[Array, "... n m"]:
-    """A product with operands in `dtype`, in the backward pass too."""
+def matmul(
+    left: Float[Array, "... n k"], right: Float[Array, "... k m"], dtype: str, wide: bool = False
+) -> Float[Array, "... n m"]:
+    """A product with operands in `dtype`, in the backward pass too. With `wide`, the result is always float32."""
     if dtype == "float32":  # Accelerators would otherwise round the operands.
         return jnp.matmul(left, right, precision="highest")
-    if jax.default_backend() == "cpu":  # CPUs have bfloat16 products but no other bfloat16 arithmetic.
+    if wide or jax.default_backend() == "cpu":  # CPUs have bfloat16 products but no other bfloat16 arithmetic.
         return _bfloat16_product(left.astype(jnp.float32), right.astype(jnp.float32))
     return jnp.matmul(left.astype(dtype), right.astype(dtype))
 

@@ -21,7 +21,9 @@ def latest_step(folder: Path) -> int | None:
 def open_manager(folder: Path) -> ocp.CheckpointManager:
     """Saves in the background. Opening it clears away saves that a kill interrupted."""
     options = ocp.CheckpointManagerOptions(max_to_keep=KEPT, cleanup_tmp_directories=True)
-    return ocp.CheckpointManager(folder, options=options)
+    # Orbax merges its OCDBT files through a glob that it does not escape, which loses them under a path with `[`.
+    handler = ocp.StandardCheckpointHandler(use_ocdbt="[" not in str(folder))
+    return ocp.CheckpointManager(folder, options=options, item_handlers=dict.fromkeys(("model", "optimizer"), handler))
 
 
 def save(manager: ocp.CheckpointManager, step: int, train: TrainState) -> None:

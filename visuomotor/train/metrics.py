@@ -28,7 +28,9 @@ def metrics_writer(folder: Path, step: int) -> Iterator[Callable[[Row], None]]:
 
     path = folder / "metrics.jsonl"
     write_text(path, "".join(json.dumps(row) + "\n" for row in read_metrics(folder) if row["step"] <= step))
-    events = SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1, filename_suffix=f".{os.getpid()}.{step}")
+    events = SummaryWriter(
+        str(folder / "tensorboard"), purge_step=step + 1, flush_secs=5, filename_suffix=f".{os.getpid()}.{step}"
+    )
     with events, path.open("a", encoding="utf-8", buffering=1) as lines:
 
         def write(row: Row) -> None:

@@ -41,8 +41,7 @@ class Run:
         return self.path / "backbone"
 
     def checkpoints(self, span: Span) -> Path:
-        """The start is in the name: a stage that now starts later is a new one, and leaves the old one's work alone."""
-        return self.path / "checkpoints" / f"{span.name}_from_{span.start}"
+        return self.path / "checkpoints" / span.name
 
     def saved_steps(self) -> dict[Span, int]:
         """The stages that have a checkpoint, in order, with the step of each one's latest."""

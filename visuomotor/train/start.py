@@ -52,8 +52,8 @@ def writable_run(
 ) -> Iterator[Run]:
     """Starts or continues a run, and holds its lock. `inputs` names, by content, what else the weights depend on."""
     for source in sources:
-        if path.is_relative_to(source.dataset.path):
-            raise UserError(f"The workdir {path} is inside the dataset {source.dataset.path}. Choose one outside it.")
+        if path.is_relative_to(source.dataset.root):
+            raise UserError(f"The workdir {path} is inside the dataset {source.dataset.root}. Choose one outside it.")
     inputs = inputs | {"data": identity(sources)}
     inputs["init_from"] = f"{parent.record['id']} at step {parent.latest()[1]}" if parent else ""
     record = {

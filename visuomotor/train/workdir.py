@@ -1,7 +1,10 @@
 """Takes a workdir for writing: starts a run in it, or checks that the run there is the one asked for."""
 
 import contextlib
+import itertools
+import logging
 import shutil
+import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,7 +19,10 @@ from visuomotor.settings import differences
 from visuomotor.train.metrics import read_metrics
 from visuomotor.train.run_folder import Run, open_run
 
-_OUTPUTS = ("checkpoints", "backbone", "episodes.npz", "metrics.jsonl", "tensorboard", "eval.json", "report.html")
+log = logging.getLogger(__name__)
+
+_RESULTS = ("eval.json", "report.html")
+_OUTPUTS = ("checkpoints", "backbone", "episodes.npz", "metrics.jsonl", "tensorboard", *_RESULTS)
 
 
 @contextlib.contextmanager
@@ -56,16 +62,32 @@ def begin_run(run: Run, splits: Sequence[Split], trained_ids: np.ndarray) -> Non
 
 
 def continue_run(before: Run, run: Run) -> None:
-    """Records the new paths and step counts."""
-    for span, step in run.saved_steps().items():
-        if step > span.stop:
+    """Records the new paths and step counts. Stages after one that has grown start again."""
+    spans, outdated = {span.name: span for span in run.spans}, []
+    for old, step in before.saved_steps().items():
+        if (new := spans.get(old.name)) is None:
+            raise UserError(f"{run.path} has already trained stage {old.name}. Keep it, or choose a new workdir.")
+        if new.start != old.start:
+            outdated.append(before.checkpoints(old))
+        elif step > new.stop:
             raise UserError(
-                f"Stage {span.name} in {run.path} has already made {step - span.start:,} steps, more than the "
-                f"{span.steps:,} asked for. Ask for at least as many, or choose a new workdir."
+                f"Stage {old.name} in {run.path} has already made {step - old.start:,} steps, more than the "
+                f"{new.steps:,} asked for. Ask for at least as many, or choose a new workdir."
             )
-    for span, step in before.saved_steps().items():
-        if span.name not in [kept.name for kept in run.spans]:
-            raise UserError(f"{run.path} has already trained stage {span.name}. Keep it, or choose a new workdir.")
-        if span.start not in [kept.start for kept in run.spans] and step > span.start:
-            shutil.copy(run.path / "metrics.jsonl", before.checkpoints(span))  # Its rows are about to be dropped.
+    if outdated:
+        log.warning(f"The later stages start again. The run as it was is now in {_archive(run.path)}.")
+        for result in _RESULTS:
+            (run.path / result).unlink(missing_ok=True)
+        for folder in reversed(outdated):  # Renamed first, so that a kill cannot leave half a checkpoint in use.
+            shutil.rmtree(folder.rename(folder.with_name(f".removed-{uuid.uuid4().hex}")))
     write_json(run.path / "run.json", run.record)
+
+
+def _archive(path: Path) -> Path:
+    """A whole copy of the run, which loads and evaluates like any other."""
+    target = next(t for number in itertools.count(1) if not (t := path / "superseded" / str(number)).exists())
+    with staged(target, exclusive=True) as draft:
+        draft.mkdir()
+        for entry in (path / name for name in ("run.json", *_OUTPUTS) if (path / name).exists()):
+            (shutil.copytree if entry.is_dir() else shutil.copy)(entry, draft / entry.name)
+    return target
