@@ -1,0 +1,25 @@
+"""What users have stored must open in every later release. The files in stored/ are never regenerated."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from ml_collections import ConfigDict
+
+import terra_jax
+from visuomotor.train.metrics import read_metrics
+
+
+def test_a_run_of_format_1_encodes_evaluates_and_resumes(tmp_path):
+    shutil.unpack_archive(Path(__file__).parent / "stored" / "run_v1.zip", tmp_path)
+    run, data, expected = tmp_path / "run", tmp_path / "data", np.load(tmp_path / "expected.npz")
+    np.testing.assert_allclose(terra_jax.load(run).encode(expected["clips"]), expected["latents"], atol=1e-2)
+
+    scores = json.loads((run / "eval.json").read_text())["rows"]["latent"]
+    assert terra_jax.evaluate(run, data)["rows"]["latent"]["net_nmse"] == pytest.approx(scores["net_nmse"], rel=0.05)
+
+    config = json.loads((run / "run.json").read_text())["config"]
+    terra_jax.train(ConfigDict(config | {"refine_steps": 3}), data, run)
+    assert [row["step"] for row in read_metrics(run)] == list(range(1, 8))
