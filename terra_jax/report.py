@@ -16,6 +16,7 @@ from visuomotor.train.metrics import read_metrics
 from visuomotor.train.run_folder import Run
 
 _UNREADABLE = 0.95  # NMSE
+_NEGLIGIBLE = 0.005
 _EXAMPLES = 4
 _FRAME_SIZE = 112
 _ROWS = (
@@ -42,7 +43,7 @@ def findings(run: Run, rows: Rows) -> list[str]:
     for claim, row, control, metric in questions:
         ours, theirs = rows[row][metric], rows.get(control, {}).get(metric)
         if ours is not None and theirs is not None:
-            lines.append(f"{claim}: {'yes' if ours < theirs else 'no'} ({ours:.3f} against {theirs:.3f}).")
+            lines.append(f"{claim}: {_verdict(ours, theirs)} ({ours:.3f} against {theirs:.3f}).")
     if (rows["real_increments"]["action_nmse"] or 0) > _UNREADABLE:
         lines.append(
             "The transport reader can hardly read real clips, so its scores say little. Hold out more episodes."
@@ -52,6 +53,12 @@ def findings(run: Run, rows: Rows) -> list[str]:
     if (step := run.latest()[1]) < run.spans[-1].stop:
         lines.append(f"The run is unfinished: this is step {step:,} of {run.spans[-1].stop:,}.")
     return lines
+
+
+def _verdict(ours: float, theirs: float) -> str:
+    if abs(ours - theirs) < _NEGLIGIBLE:
+        return "about the same"
+    return "no" if ours > theirs else "yes" if ours < 1 else "lower, but no better than the mean"
 
 
 def neighbours(

@@ -166,8 +166,8 @@ def test_gradient_reaches(case, name, reached):
     grads = jax.jit(jax.grad(lambda *arguments: EAT.terms(*arguments)[0][name]))(params, state, batch, KEY)
     for network, tree in grads.items():
         for path, leaf in jax.tree.leaves_with_path(tree):
-            # Softmax ignores the keys' bias, so its gradient is zero but for rounding.
-            if network not in reached or jax.tree_util.keystr(path[-2:]) != "['key']['bias']":
+            # Some biases cancel: the keys' in the softmax, and the output's in L_rel's differences.
+            if network not in reached or path[-1].key != "bias":
                 assert np.any(leaf) == (network in reached), (network, path)
 
 

@@ -21,7 +21,7 @@ def pack(dataset: Dataset, folder: Path, crf: int) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     with av.open(folder / "frames.mp4", "w") as video:
         stream = video.add_stream("libx264", _RATE, {"crf": str(crf), "preset": "slow", "forced-idr": "1"})
-        stream.height, stream.width = dataset.cameras[dataset.camera]
+        stream.codec_context.height, stream.codec_context.width = dataset.cameras[dataset.camera]
         for episode in dataset:
             for step, image in enumerate(episode.read_frames(dataset.camera, range(len(episode)))):
                 frame = av.VideoFrame.from_ndarray(image, "rgb24")

@@ -55,7 +55,7 @@ def _restore_item(folder: Path, name: str, target: Tree | None) -> Any:
     try:
         with ocp.StandardCheckpointer() as checkpointer:
             if target is None:
-                here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+                here = jax.device_put(0, jax.local_devices()[0]).sharding
                 stored: Any = ocp.StandardCheckpointHandler().metadata(epath.Path(step / name))
                 target = jax.tree.map(
                     lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=here), stored.tree
