@@ -12,6 +12,7 @@ import numpy as np
 import terra_jax
 import visuomotor
 from benchmarks.timing import SHARED_RECORDINGS, emit
+from terra_jax.protocol import DIMENSION_PREFIX
 from visuomotor.report.table import Table
 from visuomotor.sim.metaworld import record
 from visuomotor.sim.recording import Recording
@@ -32,7 +33,7 @@ def compare(data: Path, fold: int, workdir: Path, overrides: dict[str, str]) -> 
 
 
 def default_datasets(workdir: Path) -> list[Path]:
-    """The recording has another seed than the demo's sample, which serves for choosing settings."""
+    """The demo's sample is too small for four folds, so this records more episodes, from another seed."""
     recorded = workdir / "data" / "metaworld"
     if not any(recorded.glob("[!.]*")):
         record(recorded, Recording(episodes=20, max_steps=100, seed=1))
@@ -58,7 +59,8 @@ def main() -> None:
             for name, row in folds[0].items()
             if name != "latent"
         }
-        print(f"\n{data.name}\n{Table.from_rows(means, METRICS).as_text()}")
+        dims = [metric for metric in means["eat"] if metric.startswith(DIMENSION_PREFIX)]
+        print(data.name, *(Table.from_rows(means, metrics).as_text() for metrics in (METRICS, dims)), "", sep="\n")
         results[data.name] = {
             name: {"mean": means[control][metric] - means[row][metric]}
             | {"folds": [fold[control][metric] - fold[row][metric] for fold in folds]}

@@ -11,7 +11,7 @@ from terra_jax import report
 from terra_jax.config import FRAMES
 from terra_jax.inference import Weights, build_model, open_model
 from terra_jax.model import Terra
-from terra_jax.protocol import READER_METRICS, TRANSPORT_METRICS, HeldOut, Rows, score_source
+from terra_jax.protocol import DIMENSION_PREFIX, READER_METRICS, TRANSPORT_METRICS, HeldOut, Rows, score_source
 from visuomotor.backbones.features import ClipFeatures, features_at_hand
 from visuomotor.data.clips import ClipSource
 from visuomotor.data.normalization import ActionRange
@@ -84,4 +84,7 @@ def macro_average(tables: Sequence[Rows]) -> Rows:
         values = [value for table in tables if (value := table[row][metric]) is not None]
         return float(np.mean(values)) if values else None
 
-    return {name: {metric: mean(name, metric) for metric in row} for name, row in tables[0].items()}
+    def is_common(metric: str) -> bool:  # Robots differ in what an action's dimensions mean.
+        return len(tables) == 1 or not metric.startswith(DIMENSION_PREFIX)
+
+    return {name: {metric: mean(name, metric) for metric in filter(is_common, row)} for name, row in tables[0].items()}

@@ -14,6 +14,7 @@ from terra_jax.readers import Matrix, Readers, fit_pca, nmse, reader_scale
 TARGETS = ("action", "net", "first", "profile", "seq")
 READER_METRICS = tuple(f"{name}_nmse" for name in TARGETS)
 TRANSPORT_METRICS = tuple(f"transport_nmse_q{quartile}" for quartile in (1, 2, 3, 4))
+DIMENSION_PREFIX = "action_nmse_dim"
 _RECIPIENTS_PER_DONOR = 4
 _PAIRS_PER_CALL = 256
 
@@ -49,13 +50,26 @@ def score_source(
         **latents,
         "first_frame_and_latent": np.hstack(both),
     }
-    rows = {name: Readers(values, targets, held_out.episodes).scores() for name, values in inputs.items()}
+    rows = {
+        name: _reader_scores(Readers(values, targets, held_out.episodes), held_out) for name, values in inputs.items()
+    }
 
     real /= models["latent"].sigma
     reader = Readers(real, {"action": targets["action"]}, held_out.episodes)
     for name, model in models.items():
         rows[name] |= transport_scores(held_out, model, latents[name], reader)
     return rows | {"real_increments": reader.scores()}
+
+
+def _reader_scores(readers: Readers, held_out: HeldOut) -> dict[str, float | None]:
+    """The five targets, then the action one dimension at a time: a gripper can hide what happens to the motion."""
+    predicted, actual = (
+        x.reshape(held_out.actions.shape).T for x in (readers.predictions("action"), readers.targets["action"])
+    )
+    dims = enumerate(zip(predicted, actual, strict=True))
+    return readers.scores() | {
+        f"{DIMENSION_PREFIX}{dim}": nmse(ours.T, true.T, true.mean(1)) for dim, (ours, true) in dims
+    }
 
 
 def transport_pairs(episodes: Int[np.ndarray, " clips"]) -> tuple[Int[np.ndarray, " pairs"], Int[np.ndarray, " pairs"]]:

@@ -99,10 +99,12 @@ class Readers:
                 predictions[rows] = readers[name](inputs[rows] * self._scale)
         return predictions
 
+    def predictions(self, name: str) -> Matrix:
+        return self.predict(name, self._inputs, np.arange(len(self._inputs)))
+
     def scores(self) -> dict[str, float | None]:
-        clips = np.arange(len(self._inputs))
         return {
-            f"{name}_nmse": nmse(self.predict(name, self._inputs, clips), target, target.mean(0))
+            f"{name}_nmse": nmse(self.predictions(name), target, target.mean(0))
             for name, target in self.targets.items()
         }
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from terra_jax.protocol import READER_METRICS, TRANSPORT_METRICS, Rows, unit_rows
+from terra_jax.protocol import DIMENSION_PREFIX, READER_METRICS, TRANSPORT_METRICS, Rows, unit_rows
 from visuomotor.backbones.dinov2_import import RANDOM
 from visuomotor.data.clips import ClipSource, Picks, read_clips
 from visuomotor.report.page import Picture, Plot, Section, filmstrip, plots, write_page
@@ -108,13 +108,17 @@ def write_report(run: Run, results: dict[str, Any], galleries: Sequence[list[lis
         ),
         Section("Training", _curves(run)),
         Section("Clips that share a latent", [pairs, *(pair for gallery in galleries for pair in gallery)]),
-        *(
-            Section(f"Source: {source['name']}", [Table.from_rows(source["rows"], results["headline_metrics"])])
-            for source in (sources if len(sources) > 1 else [])
-        ),
+        *(_source_section(source, results["headline_metrics"] if len(sources) > 1 else []) for source in sources),
         Section("Settings", [settings]),
     ]
     write_page(run.path / "report.html", f"TERRA tokenizer: {run.path.name}", sections)
+
+
+def _source_section(source: dict[str, Any], metrics: Sequence[str]) -> Section:
+    rows = source["rows"]
+    dims = [metric for metric in rows["latent"] if metric.startswith(DIMENSION_PREFIX)]
+    by_dim = Table(["action_nmse by dimension", *map(str, range(len(dims)))], Table.from_rows(rows, dims).body)
+    return Section(f"Source: {source['name']}", [Table.from_rows(rows, metrics), by_dim] if metrics else [by_dim])
 
 
 def _curves(run: Run) -> list[Picture | str]:

@@ -83,6 +83,16 @@ def test_transport_tells_a_portable_latent_from_one_tied_to_its_scene():
     assert tied == sorted(tied) and tied[0] < 0.05 and tied[3] > 1
 
 
+def test_each_action_dimension_is_scored_alone():
+    rng, episodes = np.random.default_rng(0), np.repeat(np.arange(12), 20)
+    actions = rng.normal(size=(240, 4, 3)) * [1, 1, 0]
+    reader = readers.Readers(actions[..., 0], protocol.action_targets(actions), episodes)
+    scores = protocol._reader_scores(reader, protocol.HeldOut(None, actions, episodes))
+    assert (
+        scores["action_nmse_dim0"] < 1e-3 and scores["action_nmse_dim1"] > 0.95 and scores["action_nmse_dim2"] is None
+    )
+
+
 def test_sources_count_equally():
     tables = [{"latent": {"a": 0.2, "b": None}}, {"latent": {"a": 0.6, "b": 0.5}}]
     assert macro_average(tables) == {"latent": {"a": pytest.approx(0.4), "b": 0.5}}

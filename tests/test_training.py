@@ -55,7 +55,9 @@ def test_a_run_writes_its_metrics_and_report(finished):
 
     results = json.loads((finished / "eval.json").read_text())
     assert {"first_frame", "first_frame_and_latent", "untrained", "pca", "stage1", "latent"} < set(results["rows"])
-    assert len(results["rows"]["latent"]) == 9 and all(0 < value < 10 for value in results["rows"]["latent"].values())
+    assert len(results["rows"]["latent"]) == 5 + 2 + 4 and all(
+        0 < value < 10 for value in results["rows"]["latent"].values()
+    )
     page = (finished / "report.html").read_text()
     assert f"{results['rows']['latent']['action_nmse']:.3f}" in page
     assert {source[:15] for source in re.findall(r'(?:src|href)="([^"]*)', page)} == {

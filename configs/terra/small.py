@@ -17,5 +17,5 @@ def get_config() -> ConfigDict:
     config.features.update(backbone="facebook/dinov2-small", image_size=112, augmented_views=1)
     config.model.update(width=128, heads=4, tokenizer_layers=2, decoder_layers=2)
     config.optimizer.learning_rate = 1e-3
-    config.refine.learning_rate = 5e-4
+    config.refine.learning_rate = 2e-3
     return config
