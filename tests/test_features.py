@@ -45,6 +45,17 @@ def test_shrinking_averages_fine_texture_away():
     np.testing.assert_array_equal(images.resize(checks[:224, :224], 224), checks[:224, :224])
 
 
+@pytest.mark.parametrize(
+    ("stored", "decoded"), [((480, 640), (120, 160)), ((250, 640), (125, 320)), ((223, 640), (223, 640))]
+)
+def test_shrinking_while_decoding_gives_the_same_picture(stored, decoded):
+    coarse = Image.fromarray(np.random.default_rng(0).integers(0, 256, (12, 16, 3), np.uint8))
+    data = images.encode_jpeg(np.array(coarse.resize(stored[::-1])), 90)
+    shrunk, exact = images.decode(data, shrink_to=112), images.decode(data)
+    assert shrunk.shape[:2] == decoded and exact.shape[:2] == stored
+    assert np.abs(images.resize(shrunk, 112).astype(int) - images.resize(exact, 112)).mean() < 1
+
+
 def test_augmentation_matches_pillow():
     smooth = np.array(
         Image.fromarray(np.random.default_rng(0).integers(0, 256, (6, 6, 3), np.uint8)).resize((112, 112))

@@ -56,11 +56,15 @@ class ClipSource:
         return self.dataset.actions(steps.ravel()).reshape(*steps.shape, self.dataset.action_dim)
 
 
-def read_clips(sources: Sequence[ClipSource], picks: Picks, size: int) -> UInt8[np.ndarray, "clips frames size size 3"]:
+def read_clips(
+    sources: Sequence[ClipSource], picks: Picks, size: int, exact: bool = True
+) -> UInt8[np.ndarray, "clips frames size size 3"]:
+    """Exact clips equal `images.resize` of the stored frames, bit for bit. Others are shrunk as they are decoded."""
     clips = np.empty((len(picks.source), sources[0].frames, size, size, 3), np.uint8)
     for clip, number, episode, start in zip(clips, *picks, strict=True):
         source = sources[number]
         steps = range(start, start + source.span + 1, source.stride)
-        for position, frame in enumerate(source.dataset[episode].read_frames(source.dataset.camera, steps)):
+        frames = source.dataset[episode].read_frames(source.dataset.camera, steps, 0 if exact else size)
+        for position, frame in enumerate(frames):
             clip[position] = images.resize(frame, size)
     return clips

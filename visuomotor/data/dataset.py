@@ -184,8 +184,10 @@ class Episode:
             raise UserError(f"Frames of '{camera}' differ in size in {self._place}. Read them one at a time.")
         return np.stack(frames) if frames else np.zeros((0, *self.dataset.cameras[camera], 3), np.uint8)
 
-    def read_frames(self, camera: str, steps: Iterable[int]) -> Iterator[UInt8[np.ndarray, "height width 3"]]:
-        """Reads, verifies and decodes only the frames asked for."""
+    def read_frames(
+        self, camera: str, steps: Iterable[int], shrink_to: int = 0
+    ) -> Iterator[UInt8[np.ndarray, "height width 3"]]:
+        """Reads, verifies and decodes only the frames asked for. `images.decode` explains `shrink_to`."""
         if camera not in self.dataset.frame_tables:
             names = ", ".join(self.dataset.frame_tables)
             raise UserError(f"{self.dataset.name} has no camera '{camera}'. It has: {names}.")
@@ -199,7 +201,7 @@ class Episode:
                 try:
                     if google_crc32c.value(data) != crc:
                         raise ValueError("it fails its checksum, so the shard is corrupt")
-                    frame = images.decode(data)
+                    frame = images.decode(data, shrink_to)
                 except ValueError as error:
                     raise UserError(
                         f"Cannot read frame {step} of '{camera}' in {self._place}: {error}. Replace this shard."

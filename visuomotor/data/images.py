@@ -15,11 +15,18 @@ RESIZE_METHOD = "halve-then-bilinear"
 Image = UInt8[np.ndarray, "height width 3"]
 
 
-def decode(data: bytes) -> Image:
-    """A JPEG or PNG as RGB. Raises ValueError for anything else."""
+def decode(data: bytes, shrink_to: int = 0) -> Image:
+    """A JPEG or PNG as RGB. Raises ValueError for anything else.
+
+    With `shrink_to`, the JPEG decoder itself makes the halvings that `resize` would begin with. That is much faster,
+    and differs from them only in rounding and in the smoothing of colour.
+    """
     if data.startswith(b"\xff\xd8"):
-        _check_size(*simplejpeg.decode_jpeg_header(data)[:2])
-        return simplejpeg.decode_jpeg(data)
+        height, width = simplejpeg.decode_jpeg_header(data)[:2]
+        _check_size(height, width)
+        while shrink_to and min(height, width) >= 2 * shrink_to and height % 2 == width % 2 == 0:
+            height, width = height // 2, width // 2
+        return simplejpeg.decode_jpeg(data, min_height=height, min_width=width)
     if data.startswith(b"\x89PNG") and len(data) >= 24:
         _check_size(*struct.unpack_from(">II", data, 16))
         image = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION)

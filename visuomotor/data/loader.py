@@ -58,7 +58,7 @@ def clip_batches(
 
     def batch(n: int) -> dict[str, np.ndarray]:
         picks = sampler(n)
-        clips = read_clips([source], picks, size)
+        clips = read_clips([source], picks, size, exact=False)
         return {"frames": clips, "actions": source.actions(picks), "episode": picks.episode, "start": picks.start}
 
     return prefetched(batch, range(start, 2**40), workers)
