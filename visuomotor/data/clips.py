@@ -66,5 +66,5 @@ def read_clips(
         steps = range(start, start + source.span + 1, source.stride)
         frames = source.dataset[episode].read_frames(source.dataset.camera, steps, 0 if exact else size)
         for position, frame in enumerate(frames):
-            clip[position] = images.resize(frame, size)
+            images.resize(frame, size, out=clip[position])
     return clips

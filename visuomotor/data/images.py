@@ -44,16 +44,15 @@ def encode_jpeg(image: Image, quality: int) -> bytes:
     return simplejpeg.encode_jpeg(np.ascontiguousarray(image), quality, colorsubsampling="420")
 
 
-def resize(image: Image, size: int) -> Image:
-    """The whole image at size x size.
+def resize(image: Image, size: int, out: Image | None = None) -> Image:
+    """The whole image at size x size, written into `out` if that is given.
 
     Each side is halved by averaging until it is within a factor of two, so that every source pixel contributes and
     fine texture does not alias. This is several times faster than OpenCV's area filter at a fractional ratio.
     """
-    while image.shape[:2] != (size, size):
-        height, width = (max(size, side // 2) for side in image.shape[:2])
-        image = cv2.resize(image, (width, height), interpolation=cv2.INTER_LINEAR)
-    return image
+    while (halved := (max(size, image.shape[1] // 2), max(size, image.shape[0] // 2))) != (size, size):
+        image = cv2.resize(image, halved, interpolation=cv2.INTER_LINEAR)
+    return cv2.resize(image, (size, size), out, interpolation=cv2.INTER_LINEAR)
 
 
 class Augmentation(NamedTuple):
