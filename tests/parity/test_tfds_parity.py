@@ -12,6 +12,13 @@ from visuomotor.data import images
 tfds.core.utils.gcs_utils._is_gcs_disabled = True
 
 
+def decode_exactly(data):
+    """By default TensorFlow uses an approximate JPEG transform, which is off by a level or two."""
+    return (
+        tf.io.decode_jpeg(data, 3, dct_method="INTEGER_ACCURATE") if tf.io.is_jpeg(data) else tf.io.decode_png(data, 3)
+    )
+
+
 def test_tfds_reads_what_we_write(squares):
     builder = tfds.builder_from_directory(squares)
     assert builder.info.splits["train"].num_examples == 12
@@ -30,14 +37,16 @@ def test_we_read_what_tfds_reads(name):
     dataset = open_dataset(SHARED / "rlds" / name)
     features = tfds.features.FeatureConnector.from_config(str(dataset.path))
     records = tf.data.TFRecordDataset([str(shard) for shard in dataset.shards])
-    for episode, theirs in zip(dataset, records.map(features.deserialize_example), strict=True):
+    for episode, record in zip(dataset, records, strict=True):
+        theirs, stored = features.deserialize_example(record), tf.train.Example.FromString(record.numpy()).features
         steps = tfds.core.utils.flatten_nest_dict(next(theirs["steps"].batch(10_000).as_numpy_iterator()))
         for field in dataset.fields:
             np.testing.assert_array_equal(episode.field(field), steps[field], strict=True)
         for camera in dataset.cameras:
-            frames = episode.frames(camera, range(0, len(episode), 7)).astype(int)
-            # TensorFlow's default JPEG decoder uses an approximate transform; ours is the exact one.
-            assert np.abs(frames - steps[f"observation/{camera}"][::7]).mean() < 1.5
+            expected = [
+                decode_exactly(data) for data in stored.feature[f"steps/observation/{camera}"].bytes_list.value[::7]
+            ]
+            np.testing.assert_array_equal(episode.frames(camera, range(0, len(episode), 7)), expected)
 
 
 @needs_shared
@@ -45,6 +54,9 @@ def test_we_read_what_tfds_reads(name):
 @pytest.mark.parametrize("size", [112, 224])
 def test_our_resize_is_close_to_tensorflows_antialiased_one(name, size):
     [frame] = open_dataset(SHARED / "rlds" / name)[0].frames("image", [5])
-    error = np.square(images.resize(frame, size) - tf.image.resize(frame, (size, size), antialias=True).numpy()).mean()
-    print(f"{name} at {size}: {10 * np.log10(255**2 / error):.1f} dB")
-    assert 10 * np.log10(255**2 / error) > 38
+    antialiased, aliased = (tf.image.resize(frame, (size, size), antialias=flag).numpy() for flag in (True, False))
+    ours, plain = (
+        10 * np.log10(255**2 / np.square(x - antialiased).mean()) for x in (images.resize(frame, size), aliased)
+    )
+    print(f"{name} at {size}: {ours:.1f} dB, against {plain:.1f} without antialiasing")
+    assert ours > 35 and (ours > plain + 3 or min(frame.shape[:2]) < 2 * size)
