@@ -1,4 +1,4 @@
-"""Every step of the job in seconds, on a tiny random backbone: checks data and settings, with no download."""
+"""Every step of the job in under a minute, on a tiny random backbone: checks data and settings, with no download."""
 
 from ml_collections import ConfigDict
 
