@@ -20,11 +20,14 @@ lint: .venv/dev.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-parity: .venv-parity/parity.installed
+parity: .venv-parity/parity.installed .venv-lerobot/lerobot.installed
 	$(PEERS)/pytest tests/parity
 
 bench-loader bench-features: bench-%: .venv-parity/parity.installed
 	$(PEERS)/python -m benchmarks.$*
+
+bench-lerobot: .venv/dev.installed .venv-lerobot/lerobot.installed
+	$(BIN)/python -m benchmarks.lerobot
 
 bench-%: .venv/dev.installed
 	$(BIN)/python -m benchmarks.$*
@@ -49,12 +52,24 @@ endef
 	$(call install_lock)
 	$(PEERS)/pip install --quiet --constraint $< torch==2.13.0
 
+# Only what lerobot's dataset classes import; torchcodec also needs FFmpeg's shared libraries. lerobot 0.4.4 reads
+# format v3.0 alone, so the folder v2 holds the last release that reads v2.x, with the `datasets` that it needs.
+.venv-lerobot/lerobot.installed: requirements/lerobot.txt requirements/lerobot-v2.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-deps --no-compile --requirement $< lerobot==0.4.4
+	$(@D)/bin/pip install --quiet --no-deps --no-compile --requirement $(word 2,$^) --upgrade --target $(@D)/v2
+	@touch $@
+
 # Needs uv. Delete a lock first to upgrade it.
-COMPILE := uv pip compile setup.py --quiet --universal --python-version 3.11 --no-header --no-annotate
+RESOLVE := uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
+COMPILE := $(RESOLVE) setup.py
+LEROBOT_IMPORTS := accelerate 'av<16' 'datasets<5' 'huggingface-hub<0.36' jsonlines 'pandas<3' \
+  torch==2.14.1 torchcodec torchvision==0.29.1
 lock:
 	$(COMPILE) --extra sim --extra test --extra lint --output-file requirements/dev.txt
 	$(COMPILE) --constraint requirements/dev.txt --output-file requirements/runtime.txt
 	$(COMPILE) --constraint requirements/runtime.txt --extra parity --output-file requirements/parity.txt
+	printf '%s\n' $(LEROBOT_IMPORTS) | $(RESOLVE) - --output-file requirements/lerobot.txt
 
 # Records the demo's sample again. Needs OpenGL.
 sample: .venv/dev.installed
