@@ -66,8 +66,8 @@ COMPILE := $(RESOLVE) setup.py
 LEROBOT_IMPORTS := accelerate 'av<16' 'datasets<5' 'huggingface-hub<0.36' jsonlines 'pandas<3' \
   torch==2.14.1 torchcodec torchvision==0.29.1
 lock:
-	$(COMPILE) --extra sim --extra test --extra lint --output-file requirements/dev.txt
-	$(COMPILE) --constraint requirements/dev.txt --output-file requirements/runtime.txt
+	$(COMPILE) --extra s3 --extra sim --extra test --extra lint --output-file requirements/dev.txt
+	$(COMPILE) --constraint requirements/dev.txt --extra s3 --output-file requirements/runtime.txt
 	$(COMPILE) --constraint requirements/runtime.txt --extra parity --output-file requirements/parity.txt
 	printf '%s\n' $(LEROBOT_IMPORTS) | $(RESOLVE) - --output-file requirements/lerobot.txt
 

@@ -13,8 +13,9 @@ from array_record.python import array_record_module
 
 import visuomotor
 from benchmarks.timing import default_data, emit
+from visuomotor.backbones.features import CachedFeatures
 from visuomotor.data.clips import ClipSource, Picks
-from visuomotor.data.columns import Column
+from visuomotor.data.columns import Column, Parts
 from visuomotor.data.sampling import ClipPool, ClipSampler
 
 SHAPE = (16, 768)
@@ -54,13 +55,13 @@ def main() -> None:
     source = ClipSource(visuomotor.open_dataset(default_data()))
     firsts = source.dataset.first_steps
     rows = np.random.default_rng(0).random((firsts[-1], *SHAPE), np.float32).astype(np.float16)
-    sampler = ClipSampler([ClipPool(0, source, np.arange(len(source.dataset)))], batch_size=64, seed=0)
+    sampler = ClipSampler([ClipPool(0, source, np.arange(len(source.dataset)))], [1], batch_size=64, seed=0)
     batches = [sampler(n) for n in range(300)]
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["VISUOMOTOR_CACHE"] = scratch
-        column = Column(source, {}, SHAPE, "float16")
-        column.build(lambda episodes, steps: rows[firsts[episodes] + steps], "Writing")
-        rates = {"ours": clips_per_second(column.read, batches)}
+        column = Column(Parts(source, np.arange(len(source.dataset))), {}, SHAPE, "float16")
+        column.build(lambda episodes: (rows[firsts[n] : firsts[n + 1]] for n in episodes), "Writing")
+        rates = {"ours": clips_per_second(CachedFeatures([[column]]).clean, batches)}
         for name, make in {"array_record": array_record_reader, "tensorstore": tensorstore_reader}.items():
             read = make(Path(scratch), rows)  # The peers get the same layout: five neighbouring rows a clip.
             rates[name] = clips_per_second(lambda p, read=read: read(firsts[p.episode] + p.start), batches)

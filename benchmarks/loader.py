@@ -85,7 +85,7 @@ def prepare(scratch: Path) -> dict[str, str]:
             with av.open(videos[number]) as video:
                 frames = [frame.to_ndarray(format="rgb24") for frame in video.decode(video=0)]
         else:
-            frames = list(dataset[number].read_frames(dataset.camera, range(len(dataset[number]))))
+            frames = list(dataset[number].frames(dataset.camera, range(len(dataset[number]))))
         actions = np.resize(dataset[number].actions, (len(frames), dataset.action_dim))
         return {"observation": {"image": np.stack([cv2.resize(frame, size) for frame in frames])}, "action": actions}
 

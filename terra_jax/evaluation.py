@@ -11,19 +11,29 @@ from terra_jax import report
 from terra_jax.config import FRAMES
 from terra_jax.inference import Weights, build_model, open_model
 from terra_jax.model import Terra
-from terra_jax.protocol import DIMENSION_PREFIX, READER_METRICS, TRANSPORT_METRICS, HeldOut, Rows, score_source
+from terra_jax.protocol import (
+    DIMENSION_PREFIX,
+    READER_METRICS,
+    RECONSTRUCTION,
+    TRANSPORT_METRICS,
+    HeldOut,
+    Rows,
+    score_source,
+)
 from visuomotor.backbones.features import ClipFeatures, features_at_hand
 from visuomotor.data.clips import ClipSource
 from visuomotor.data.normalization import ActionRange
 from visuomotor.data.sampling import clip_pools
 from visuomotor.data.sources import Paths, reopen_sources
 from visuomotor.errors import UserError
-from visuomotor.files import PathLike, write_json
+from visuomotor.files import write_json
 from visuomotor.progress import progress
+from visuomotor.storage import PathLike
 from visuomotor.train.run_folder import Run, open_run
 
 FORMAT_VERSION = 1
 _PCA_CLIPS = 1536
+_HEADLINES = [*READER_METRICS[:2], "profile_nmse", *TRANSPORT_METRICS[::3]]
 
 
 def evaluate(workdir: PathLike, data: Paths | None = None) -> dict[str, Any]:
@@ -31,11 +41,12 @@ def evaluate(workdir: PathLike, data: Paths | None = None) -> dict[str, Any]:
     run = open_run(workdir)
     config, extractor = open_model(run)
     inputs = run.record["inputs"]
+    paths, names = ([source[key] for source in run.record["data"]] for key in ("path", "name"))
     try:
-        sources = reopen_sources(data or [source["path"] for source in run.record["data"]], inputs["data"], FRAMES)
+        sources = reopen_sources(data or paths, inputs["data"], names, config.data, FRAMES)
     except UserError as error:
         raise UserError(f"{error} If the run's data has moved, give it with --data, in the same order.") from error
-    features = features_at_hand(sources, extractor, inputs["backbone"])
+    features = features_at_hand(sources, run.splits(), extractor, inputs["backbone"])
     return evaluate_run(run, build_model(config, extractor), sources, features)
 
 
@@ -44,9 +55,10 @@ def evaluate_run(run: Run, model: Terra, sources: Sequence[ClipSource], features
     training, held_out = (clip_pools(sources, side) for side in zip(*run.splits(), strict=True))
     scored: list[dict[str, Any]] = []
     galleries = []
-    with progress("Evaluating", len(sources), "sources") as advance:
-        for number, source in enumerate(sources):
-            picks = held_out[number].spread(most)
+    numbers = [number for number, pool in enumerate(held_out) if len(pool)]
+    with progress("Evaluating", len(numbers), "sources") as advance:
+        for number in numbers:
+            source, picks = sources[number], held_out[number].spread(most)
             actions = ActionRange(**run.record["action_ranges"][number]).normalize(source.actions(picks))
             clips = HeldOut(features.clean(picks), actions, source.dataset.ids[picks.episode])
             latents = {name: weights.encode(clips.features) for name, weights in models.items()}
@@ -61,7 +73,7 @@ def evaluate_run(run: Run, model: Terra, sources: Sequence[ClipSource], features
         "format_version": FORMAT_VERSION,
         "step": step,
         "rows": rows,
-        "headline_metrics": [*READER_METRICS[:2], "profile_nmse", *TRANSPORT_METRICS[::3]],
+        "headline_metrics": _HEADLINES if _HEADLINES[0] in rows["latent"] else [RECONSTRUCTION],
         "findings": report.findings(run, rows),
         "sources": scored,
     }
@@ -81,10 +93,11 @@ def macro_average(tables: Sequence[Rows]) -> Rows:
     """Every source counts equally. One in which a metric is undefined is left out of that metric."""
 
     def mean(row: str, metric: str) -> float | None:
-        values = [value for table in tables if (value := table[row][metric]) is not None]
+        values = [value for table in tables if (value := table.get(row, {}).get(metric)) is not None]
         return float(np.mean(values)) if values else None
 
     def is_common(metric: str) -> bool:  # Robots differ in what an action's dimensions mean.
         return len(tables) == 1 or not metric.startswith(DIMENSION_PREFIX)
 
-    return {name: {metric: mean(name, metric) for metric in filter(is_common, row)} for name, row in tables[0].items()}
+    fullest = max(tables, key=len)  # A source without actions has few rows.
+    return {name: {metric: mean(name, metric) for metric in filter(is_common, row)} for name, row in fullest.items()}

@@ -12,12 +12,13 @@ from jaxtyping import Float, Float32, UInt8
 
 from terra_jax.config import FRAMES, TerraConfig
 from terra_jax.model import Params, Terra
+from visuomotor.backbones import hub
 from visuomotor.backbones.extractor import FeatureExtractor
 from visuomotor.backbones.features import load_extractor
 from visuomotor.data import images
 from visuomotor.errors import UserError
-from visuomotor.files import PathLike
 from visuomotor.settings import validate
+from visuomotor.storage import PathLike
 from visuomotor.train.checkpoints import restore_model
 from visuomotor.train.compilation import use_compilation_cache
 from visuomotor.train.run_folder import Run, Span, open_run
@@ -95,7 +96,7 @@ def open_model(run: Run) -> tuple[TerraConfig, FeatureExtractor]:
     config = validate(TerraConfig, run.record["config"])
     run.latest()  # Says so if the run has not got far enough.
     use_compilation_cache()
-    return config, load_extractor(run.backbone, config.features, config.dtype)
+    return config, load_extractor(hub.local_model(run.backbone), config.features, config.dtype)
 
 
 def load(workdir: PathLike) -> LatentActionTokenizer:
@@ -103,8 +104,8 @@ def load(workdir: PathLike) -> LatentActionTokenizer:
     run = open_run(workdir)
     config, extractor = open_model(run)
     span, step = run.latest()
-    if step < run.spans[-1].stop:
-        log.warning(f"{run.path} is unfinished: these are the weights of step {step:,} of {run.spans[-1].stop:,}.")
+    if note := run.unfinished():
+        log.warning(f"{run.path}: {note}")
     trained_on: Any = zip(run.record["data"], run.record["inputs"]["data"].values(), strict=True)
     strides = {place["name"]: source["stride"] for place, source in trained_on}
     return LatentActionTokenizer(Weights.restore(build_model(config, extractor), run, span), extractor, strides, step)

@@ -14,6 +14,7 @@ from terra_jax.readers import Matrix, Readers, fit_pca, nmse, reader_scale
 TARGETS = ("action", "net", "first", "profile", "seq")
 READER_METRICS = tuple(f"{name}_nmse" for name in TARGETS)
 TRANSPORT_METRICS = tuple(f"transport_nmse_q{quartile}" for quartile in (1, 2, 3, 4))
+RECONSTRUCTION = "reconstruction_nmse"
 DIMENSION_PREFIX = "action_nmse_dim"
 _RECIPIENTS_PER_DONOR = 4
 _PAIRS_PER_CALL = 256
@@ -39,9 +40,18 @@ def action_targets(actions: Float[np.ndarray, "clips steps dim"]) -> dict[str, M
 def score_source(
     held_out: HeldOut, training: Features, models: Mapping[str, Weights], latents: Mapping[str, np.ndarray]
 ) -> Rows:
-    """A row for each model and each control. `models` includes `latent`. The PCAs are fitted on `training`."""
-    features, targets = held_out.features, action_targets(held_out.actions)
+    """A row for each model and each control. `models` includes `latent`. The PCAs are fitted on `training`.
+
+    Without actions, only the models' reconstruction can be scored.
+    """
+    features = held_out.features
     real = evidence.increments(features)
+    reconstructions = {
+        name: {RECONSTRUCTION: _reconstruction(features, real, model, latents[name])} for name, model in models.items()
+    }
+    if not held_out.actions.shape[-1]:
+        return reconstructions
+    targets = action_targets(held_out.actions)
     first_frame = fit_pca(training[:, 0])(features[:, 0].astype(np.float32))
     both = [part.reshape(len(part), -1) * reader_scale(part) for part in (first_frame, latents["latent"])]
     inputs = {
@@ -57,18 +67,27 @@ def score_source(
     real /= models["latent"].sigma
     reader = Readers(real, {"action": targets["action"]}, held_out.episodes)
     for name, model in models.items():
-        rows[name] |= transport_scores(held_out, model, latents[name], reader)
+        rows[name] |= transport_scores(held_out, model, latents[name], reader) | reconstructions[name]
     return rows | {"real_increments": reader.scores()}
+
+
+def _reconstruction(features: Features, real: np.ndarray, model: Weights, latents: np.ndarray) -> float | None:
+    """The decoder's squared error on the increments, over that of predicting no change."""
+    errors = np.zeros(2)
+    for begin in range(0, len(latents), _PAIRS_PER_CALL):
+        some = slice(begin, begin + _PAIRS_PER_CALL)
+        decoded = model.sigma * model.decode(features[some, 0], latents[some])
+        errors += [np.square(values).sum(dtype=np.float64) for values in (decoded - real[some], real[some])]
+    return float(errors[0] / errors[1]) if errors[1] else None
 
 
 def _reader_scores(readers: Readers, held_out: HeldOut) -> dict[str, float | None]:
     """The five targets, then the action one dimension at a time: a gripper can hide what happens to the motion."""
-    predicted, actual = (
-        x.reshape(held_out.actions.shape).T for x in (readers.predictions("action"), readers.targets["action"])
-    )
-    dims = enumerate(zip(predicted, actual, strict=True))
+    actual = held_out.actions
+    predicted = readers.predictions("action").reshape(actual.shape)
     return readers.scores() | {
-        f"{DIMENSION_PREFIX}{dim}": nmse(ours.T, true.T, true.mean(1)) for dim, (ours, true) in dims
+        f"{DIMENSION_PREFIX}{dim}": nmse(predicted[..., dim], actual[..., dim], actual[..., dim].mean(0))
+        for dim in range(actual.shape[-1])
     }
 
 

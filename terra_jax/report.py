@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from terra_jax.protocol import DIMENSION_PREFIX, READER_METRICS, TRANSPORT_METRICS, Rows, unit_rows
+from terra_jax.protocol import DIMENSION_PREFIX, READER_METRICS, RECONSTRUCTION, TRANSPORT_METRICS, Rows, unit_rows
 from visuomotor.backbones.dinov2_import import RANDOM
 from visuomotor.data.clips import ClipSource, Picks, read_clips
 from visuomotor.report.page import Picture, Plot, Section, filmstrip, plots, write_page
@@ -24,6 +24,7 @@ _ROWS = (
     "the temporal evidence. untrained is this tokenizer with random weights, stage1 is it before refinement, and "
     "latent is the result. real_increments is the transport reader on real clips."
 )
+_RECONSTRUCTION = "The decoder's squared error on held-out feature increments, over that of predicting no change."
 _TARGETS = (
     "action is the chunk of actions between the first frame and the last, net its sum, and first its first step. seq "
     "is its sum between each pair of frames, and profile the first temporal mode of seq."
@@ -41,18 +42,18 @@ def findings(run: Run, rows: Rows) -> list[str]:
     ]
     lines = ["NMSE on held-out episodes: lower is better, and 1 is no better than guessing the mean."]
     for claim, row, control, metric in questions:
-        ours, theirs = rows[row][metric], rows.get(control, {}).get(metric)
+        ours, theirs = (rows.get(name, {}).get(metric) for name in (row, control))
         if ours is not None and theirs is not None:
             lines.append(f"{claim}: {_verdict(ours, theirs)} ({ours:.3f} against {theirs:.3f}).")
-    if (rows["real_increments"]["action_nmse"] or 0) > _UNREADABLE:
+    if "real_increments" not in rows:
+        lines.append("No source has actions, so only reconstruction is scored, and 1 is predicting no change.")
+    elif (rows["real_increments"]["action_nmse"] or 0) > _UNREADABLE:
         lines.append(
             "The transport reader can hardly read real clips, so its scores say little. Hold out more episodes."
         )
     if run.record["config"]["features"]["backbone"] == RANDOM:
         lines.append("The backbone is random, so these figures only show that the pipeline runs.")
-    if (step := run.latest()[1]) < run.spans[-1].stop:
-        lines.append(f"The run is unfinished: this is step {step:,} of {run.spans[-1].stop:,}.")
-    return lines
+    return [*lines, note] if (note := run.unfinished()) else lines
 
 
 def _verdict(ours: float, theirs: float) -> str:
@@ -95,17 +96,13 @@ def write_report(run: Run, results: dict[str, Any], galleries: Sequence[list[lis
     )
     pairs = "Each held-out clip on the left, with the clip of another episode whose latent is nearest to its own."
     settings = Table(["key", "value"], [[key, repr(value)] for key, value in flatten(run.record["config"])])
-    sections = [
-        Section("Summary", [*results["findings"], f"Step {results['step']:,}. Held out: {sizes}."]),
-        Section("Reading actions", [Table.from_rows(rows, READER_METRICS), _ROWS, _TARGETS]),
-        Section(
-            "Transport",
-            [
-                transport,
-                Table.from_rows(rows, TRANSPORT_METRICS),
-                plots([Plot("Donor-action NMSE", "quartile of recipient distance", lines)], "Transport by quartile."),
-            ],
-        ),
+    sections = [Section("Summary", [*results["findings"], f"Step {results['step']:,}. Held out: {sizes}."])]
+    if lines:
+        plot = plots([Plot("Donor-action NMSE", "quartile of recipient distance", lines)], "Transport by quartile.")
+        sections.append(Section("Reading actions", [Table.from_rows(rows, READER_METRICS), _ROWS, _TARGETS]))
+        sections.append(Section("Transport", [transport, Table.from_rows(rows, TRANSPORT_METRICS), plot]))
+    sections += [
+        Section("Reconstruction", [_RECONSTRUCTION, Table.from_rows(rows, [RECONSTRUCTION])]),
         Section("Training", _curves(run)),
         Section("Clips that share a latent", [pairs, *(pair for gallery in galleries for pair in gallery)]),
         *(_source_section(source, results["headline_metrics"] if len(sources) > 1 else []) for source in sources),
@@ -117,6 +114,8 @@ def write_report(run: Run, results: dict[str, Any], galleries: Sequence[list[lis
 def _source_section(source: dict[str, Any], metrics: Sequence[str]) -> Section:
     rows = source["rows"]
     dims = [metric for metric in rows["latent"] if metric.startswith(DIMENSION_PREFIX)]
+    if not dims:
+        return Section(f"Source: {source['name']}", ["It has no actions.", Table.from_rows(rows, [RECONSTRUCTION])])
     by_dim = Table(["action_nmse by dimension", *map(str, range(len(dims)))], Table.from_rows(rows, dims).body)
     return Section(f"Source: {source['name']}", [Table.from_rows(rows, metrics), by_dim] if metrics else [by_dim])
 

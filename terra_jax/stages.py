@@ -30,10 +30,11 @@ class Stages:
     config: TerraConfig
     model: Terra
     pools: Sequence[ClipPool]  # The training clips of each source.
+    block: Sequence[int]  # Its draws in a block.
     features: ClipFeatures
 
     def pretrain(self, span: Span, parent: Run | None) -> Stage:
-        sampler = ClipSampler(self.pools, self.config.batch_size, self.config.seed)
+        sampler = ClipSampler(self.pools, self.block, self.config.batch_size, self.config.seed)
 
         def prepare(params: Params, state: State) -> tuple[Params, State]:
             if parent:
@@ -43,11 +44,11 @@ class Stages:
         def batch(n: int) -> Batch:
             return {"features": self.features.clean(sampler(n))}
 
-        return Stage(span, Reconstruction(self.model), self.config.optimizer, batch, prepare)
+        return Stage(span, Reconstruction(self.model), self.config.optimizer, batch, prepare, self.features.is_remote)
 
     def refine(self, span: Span, run: Run) -> Stage:
         config = self.config
-        sampler = ClipSampler(self.pools, config.batch_size, config.seed, one_source=True)
+        sampler = ClipSampler(self.pools, self.block, config.batch_size, config.seed, one_source=True)
         eat = Eat(self.model, config.refine, len(self.pools), config.batch_size)
         task = eat if config.refine.objective == "eat" else Reconstruction(self.model)
 
@@ -66,10 +67,10 @@ class Stages:
             return clips
 
         optimizer = dataclasses.replace(config.optimizer, learning_rate=config.refine.learning_rate)
-        return Stage(span, task, optimizer, batch, prepare)
+        return Stage(span, task, optimizer, batch, prepare, self.features.is_remote)
 
     def _calibration_clips(self) -> Iterator[Features]:
-        sampler = ClipSampler(self.pools, _CALIBRATION_BATCH, self.config.seed)
+        sampler = ClipSampler(self.pools, self.block, _CALIBRATION_BATCH, self.config.seed)
         clips = min(self.config.calibration_clips, sum(map(len, self.pools)))
         return (self.features.clean(sampler(n)) for n in range(math.ceil(clips / _CALIBRATION_BATCH)))
 

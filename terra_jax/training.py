@@ -12,14 +12,14 @@ from terra_jax.inference import build_model
 from terra_jax.stages import Stages, plan
 from visuomotor.backbones import hub
 from visuomotor.backbones.dinov2_import import find_dinov2
-from visuomotor.backbones.features import load_extractor, open_features
+from visuomotor.backbones.features import ClipFeatures, LiveFeatures, build_features, load_extractor
 from visuomotor.data import images
 from visuomotor.data.sampling import clip_pools
 from visuomotor.data.sources import Paths, open_sources
 from visuomotor.errors import UserError
-from visuomotor.files import PathLike, local_path
 from visuomotor.presets import load_config
 from visuomotor.settings import differences, validate
+from visuomotor.storage import PathLike, any_path
 from visuomotor.train.compilation import use_compilation_cache
 from visuomotor.train.mesh import make_mesh
 from visuomotor.train.run_folder import Run
@@ -30,9 +30,10 @@ from visuomotor.train.trainer import train_stages
 def train(config: ConfigDict | PathLike, data: Paths, workdir: PathLike) -> dict[str, Any]:
     """Builds what is missing, trains, evaluates, and returns what eval.json holds. Called again, it resumes."""
     values = config if isinstance(config, ConfigDict) else load_config(config)
-    settings, path = validate(TerraConfig, values.to_dict()), local_path(workdir)
+    settings, path = validate(TerraConfig, values.to_dict()), any_path(workdir)
     before = resumable_run(path, settings)
-    sources = open_sources(data, settings.data, FRAMES)
+    recorded = before.record["inputs"]["data"] if before else None
+    sources = open_sources(data, settings.data, FRAMES, settings.workers, recorded)
     use_compilation_cache()
     mesh = make_mesh(settings.mesh, settings.batch_size)
 
@@ -43,14 +44,15 @@ def train(config: ConfigDict | PathLike, data: Paths, workdir: PathLike) -> dict
         _require_compatible(parent, settings, inputs)
 
     with writable_run(path, settings, sources, plan(settings), inputs, parent) as run:
-        if not run.backbone.exists():
+        if not hub.has_model(run.backbone):
             hub.copy_model(backbone, run.backbone)
         views = settings.features.augmented_views if settings.needs_augmented_views else 0
-        features = open_features(
-            sources, extractor, inputs["backbone"], settings.features.cached, views, settings.workers
-        )
-        pools = clip_pools(sources, [split.train for split in run.splits()])
-        stages = Stages(settings, build_model(settings, extractor), pools, features)
+        splits = run.splits()
+        features: ClipFeatures = LiveFeatures(sources, extractor)
+        if settings.features.cached:
+            features = build_features(sources, splits, extractor, inputs["backbone"], views, settings.workers)
+        pools = clip_pools(sources, [split.train for split in splits])
+        stages = Stages(settings, build_model(settings, extractor), pools, run.block(sources), features)
         first, *later = run.spans
         train_stages(
             run, [stages.pretrain(first, parent), *(stages.refine(span, run) for span in later)], settings, mesh
@@ -63,9 +65,9 @@ def _find_backbone(config: TerraConfig, before: Run | None) -> Path:
     if (
         before
         and before.record["config"]["features"]["backbone"] == config.features.backbone
-        and before.backbone.exists()
+        and hub.has_model(before.backbone)
     ):
-        return before.backbone
+        return hub.local_model(before.backbone)
     return find_dinov2(config.features.backbone)
 
 

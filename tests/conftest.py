@@ -2,9 +2,12 @@ import os
 
 import pytest
 
-from tests import helpers
+from benchmarks import emulators
 
-os.environ["NO_GCE_CHECK"] = "true"  # No library may look for a cloud metadata server.
+# Before any client is imported. Outside the bucket tests, both kinds of bucket lead to a closed port.
+os.environ.update(emulators.endpoint("s3", 9) | emulators.endpoint("gs", 9))
+
+from tests import helpers
 
 
 @pytest.fixture(scope="session", autouse=True)

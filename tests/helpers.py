@@ -1,11 +1,16 @@
 """Data that the tests make for themselves."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
 
+import av
+import cv2
 import jax
 import numpy as np
+import pyarrow
+import pyarrow.parquet
 import pytest
 
 from visuomotor import cli, write_rlds
@@ -37,6 +42,76 @@ def moving_square(seed, steps=24, size=32):
 
 def write_squares(path, seeds=range(12), steps=24, per_shard=4):
     return write_rlds(path, [moving_square(seed, steps) for seed in seeds], episodes_per_shard=per_shard)
+
+
+def write_video(path, frames, codec="libx264", rate=10, container=None, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with av.open(path, "w", options=container) as video:
+        pixels = "yuvj420p" if codec == "mjpeg" else "yuv420p"
+        stream = video.add_stream(codec, rate, options, width=frames.shape[2], height=frames.shape[1], pix_fmt=pixels)
+        for frame in frames:
+            video.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
+        video.mux(stream.encode())
+    return path
+
+
+def decoded(path):
+    """Every frame, as FFmpeg plays the file from its start."""
+    with av.open(path) as video:
+        return np.stack([frame.to_ndarray(format="rgb24") for frame in video.decode(video=0)])
+
+
+def write_videos(path, seeds=range(100, 108)):
+    for seed in seeds:
+        write_video(path / f"take {seed}.mp4", moving_square(seed)["observation"]["image"])
+    return path
+
+
+def write_table(path, columns):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pyarrow.parquet.write_table(pyarrow.table(columns), path)
+
+
+def write_lerobot(path, version="v2.1", seeds=range(200, 208), cameras=("top",), dtype="video"):
+    """Moving squares in LeRobot's layouts. The parity suite checks datasets that lerobot itself wrote."""
+    keys, per_file = [f"observation.images.{camera}" for camera in cameras], 3 if version == "v3.0" else 1
+    name = "file-{file_index:03d}" if version == "v3.0" else "episode_{episode_index:06d}"
+    info = {"codebase_version": version, "fps": 10, "total_episodes": len(seeds), "splits": {"train": "0:100"}}
+    info |= {"data_path": f"data/chunk-000/{name}.parquet", "video_path": f"videos/{{video_key}}/chunk-000/{name}.mp4"}
+    numbers = {"action": "float32", "timestamp": "float32", "episode_index": "int64", "frame_index": "int64"}
+    info["features"] = {key: {"dtype": kind} for key, kind in (numbers | dict.fromkeys(keys, dtype)).items()}
+    listed = []
+    for file, first in enumerate(range(0, len(seeds), per_file)):
+        episodes = [moving_square(seed) for seed in seeds[first : first + per_file]]
+        place = {"file_index": file, "episode_index": first}
+        owners, steps = np.repeat(first + np.arange(len(episodes)), 24), np.tile(np.arange(24), len(episodes))
+        rows = {"action": [row for one in episodes for row in one["action"]], "timestamp": steps / 10}
+        rows |= {"episode_index": owners, "frame_index": steps, "task_index": owners}
+        for shift, key in enumerate(keys):
+            frames = np.roll(np.concatenate([one["observation"]["image"] for one in episodes]), 8 * shift, axis=1)
+            if dtype == "video":
+                write_video(path / info["video_path"].format(video_key=key, **place), frames, g="10", sc_threshold="0")
+            else:
+                rows[key] = [{"bytes": cv2.imencode(".png", f[..., ::-1])[1].tobytes(), "path": ""} for f in frames]
+        write_table(path / info["data_path"].format(**place), rows)
+        for n in range(len(episodes)):
+            times = {"file_index": file, "from_timestamp": 2.4 * n, "to_timestamp": 2.4 * (n + 1)}
+            files = {f"videos/{key}/{part}": value for key in keys for part, value in times.items()}
+            listed.append(
+                {"episode_index": first + n, "length": 24} | (files | {"data/file_index": file} if per_file > 1 else {})
+            )
+    tasks = [{"task_index": n, "task": f"move square {seed}"} for n, seed in enumerate(seeds)]
+    for rows, v2, v3 in [
+        (listed, "episodes.jsonl", "episodes/chunk-000/file-000.parquet"),
+        (tasks, "tasks.jsonl", "tasks.parquet"),
+    ]:
+        (path / "meta").mkdir(exist_ok=True)
+        if per_file > 1:
+            write_table(path / "meta" / v3, pyarrow.Table.from_pylist(rows))
+        else:
+            (path / "meta" / v2).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (path / "meta" / "info.json").write_text(json.dumps(info))
+    return path
 
 
 def train_arguments(data, workdir, **settings):

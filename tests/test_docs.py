@@ -1,10 +1,16 @@
 """The manual's Python examples run as written."""
 
+import dataclasses
 import re
 from pathlib import Path
 
 import numpy as np
 import pytest
+
+from terra_jax.config import TerraConfig
+from visuomotor import load_config
+from visuomotor.config import SourceConfig
+from visuomotor.settings import validate
 
 ROOT = Path(__file__).parents[1]
 
@@ -23,3 +29,16 @@ def test_examples(squares, finished, tmp_path, monkeypatch, page, name, shape):
         assert scope[name].shape == shape
     else:
         assert scope[name]["frames"].shape == (32, 5, 224, 224, 3) and Path("my_dataset/1.0.0/features.json").exists()
+
+
+def test_a_users_own_source(tmp_path):
+    [example] = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "sources.md").read_text(), re.DOTALL)
+    (tmp_path / "recipe.py").write_text(example)
+    data = validate(TerraConfig, load_config(tmp_path / "recipe.py", {"data.weights.kuka": "0.5"}).to_dict()).data
+    assert data.sources["my_arm"].gripper == "action[-1]"
+    assert data.weights == {"my_arm": 2, "taco_play": 1, "kuka": 0.5}
+
+
+def test_every_key_of_a_record_is_documented():
+    documented = set(re.findall(r"`(\w+)`", (ROOT / "docs" / "sources.md").read_text()))
+    assert {field.name for field in dataclasses.fields(SourceConfig)} <= documented

@@ -19,11 +19,12 @@ from visuomotor.backbones import hub
 from visuomotor.backbones.dinov2 import IMAGENET_MEAN, IMAGENET_STD, Dinov2
 from visuomotor.backbones.dinov2_import import find_dinov2, load_dinov2
 from visuomotor.backbones.extractor import FeatureExtractor
-from visuomotor.backbones.features import open_features
+from visuomotor.backbones.features import LiveFeatures, build_features
 from visuomotor.data import images
 from visuomotor.data.clips import ClipSource, read_clips
-from visuomotor.data.columns import Column
+from visuomotor.data.columns import Column, Parts
 from visuomotor.data.sampling import ClipPool
+from visuomotor.data.splits import Split
 
 
 @pytest.fixture(scope="module")
@@ -35,8 +36,23 @@ def all_clips(source):
     return ClipPool(0, source, np.arange(len(source.dataset))).spread(10**6)
 
 
-def address(episodes, steps):
-    return np.stack([episodes, steps], axis=1)
+def column_of(source, recipe=(), episodes=None):
+    episodes = np.arange(len(source.dataset)) if episodes is None else np.array(episodes)
+    return Column(Parts(source, episodes), dict(recipe), (2,), "int64")
+
+
+def addresses(source):
+    """Computes each step's (episode, step), in uneven portions."""
+
+    def compute(episodes):
+        rows = [(episode, step) for episode in episodes for step in range(source.dataset.lengths[episode])]
+        return np.array_split(np.array(rows, int).reshape(-1, 2), 3)
+
+    return compute
+
+
+def read(column, picks):
+    return np.array([column.read(*place) for place in column.parts.locate(picks.episode, picks.start).T.tolist()])
 
 
 def test_shrinking_averages_fine_texture_away():
@@ -67,29 +83,32 @@ def test_augmentation_matches_pillow():
 
 
 @quick
-@given(st.lists(st.sampled_from([0, 1, 17, 18, 19, 700]), max_size=5), st.integers(1, 4))
-def test_a_column_returns_each_clips_own_rows(tmp_path_factory, monkeypatch, lengths, stride):
+@given(
+    st.lists(st.sampled_from([0, 1, 17, 18, 19, 700]), max_size=5), st.integers(1, 4), st.tuples(*[st.booleans()] * 5)
+)
+def test_a_column_returns_each_clips_own_rows(tmp_path_factory, monkeypatch, lengths, stride, kept):
     monkeypatch.setenv("VISUOMOTOR_CACHE", str(folder := tmp_path_factory.mktemp("column")))
     episodes = [{"action": np.full(length, number, np.float32)} for number, length in enumerate([*lengths, 20])]
     source = ClipSource(open_dataset(write_rlds(folder / "data", episodes, episodes_per_shard=4)), stride)
-    column, picks = Column(source, {}, (2,), "int64"), all_clips(source)
-    column.build(lambda episodes, steps: address(np.array([*lengths, 20])[episodes] + 1000 * episodes, steps), "")
-    rows = column.read(picks)
-    assert (rows[..., 0] // 1000 == picks.episode[:, None]).all()
+    chosen = np.flatnonzero([*kept[: len(lengths)], True])
+    column, picks = column_of(source, episodes=chosen), ClipPool(0, source, chosen).spread(10**6)
+    column.build(addresses(source), "")
+    rows = read(column, picks)
+    assert (rows[..., 0] == picks.episode[:, None]).all()
     np.testing.assert_array_equal(rows[..., 1], picks.start[:, None] + stride * np.arange(5))
 
 
 def test_a_column_is_computed_once_across_interruptions_writers_and_copies(squares, tmp_path, own_cache):
     computed, failing = [], {9}
 
-    def compute(episodes, steps):
+    def compute(episodes):
         if failing & set(episodes):
             raise UserError("interrupted")
-        computed.extend(map(tuple, address(episodes, steps)))
-        return address(episodes, steps)
+        computed.extend(rows := [(episode, step) for episode in episodes for step in range(24)])
+        return [np.array(rows)]
 
     def build(path, recipe):
-        Column(ClipSource(open_dataset(path)), recipe, (2,), "int64").build(compute, "", workers=1)
+        column_of(ClipSource(open_dataset(path)), recipe).build(compute, "", workers=1)
 
     with pytest.raises(UserError, match="interrupted"):
         build(squares, {})
@@ -112,21 +131,22 @@ def test_a_column_is_computed_once_across_interruptions_writers_and_copies(squar
     "damage", [lambda data: data[:-20], lambda data: data[:-9] + b"x" + data[-8:], lambda data: b""]
 )
 def test_a_damaged_column_is_never_read(squares, own_cache, damage):
-    column = Column(source := ClipSource(open_dataset(squares)), {}, (2,), "int64")
-    column.build(address, "")
-    expected, part = column.read(all_clips(source)), min(column.folder.glob("*.npy"))
+    column = column_of(source := ClipSource(open_dataset(squares)))
+    column.build(addresses(source), "")
+    expected, part = read(column, all_clips(source)), min(column.folder.glob("*.npy"))
     assert np.load(part)["value"].shape == (96, 2)
     part.write_bytes(damage(part.read_bytes()))
     with pytest.raises(UserError, match="was damaged"):
-        column.read(all_clips(source))
-    column.build(address, "")
-    np.testing.assert_array_equal(column.read(all_clips(source)), expected)
+        read(column, all_clips(source))
+    column.build(addresses(source), "")
+    np.testing.assert_array_equal(read(column, all_clips(source)), expected)
 
 
 def test_cached_features_equal_those_computed_on_the_fly(squares, extractor):
     sources = [ClipSource(open_dataset(squares))]
     picks = all_clips(sources[0])
-    cached, live = (open_features(sources, extractor, "test", keep, views=1, workers=0) for keep in (True, False))
+    cached = build_features(sources, [Split(np.arange(9), np.arange(9, 12))], extractor, "test", views=1, workers=0)
+    live = LiveFeatures(sources, extractor)
     clean = cached.clean(picks)
     np.testing.assert_allclose(clean, live.clean(picks), atol=2e-3)
 

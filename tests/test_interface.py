@@ -37,7 +37,7 @@ def test_inspect(squares, capsys):
         ("cr5_banana", [30, 6758, 7]),
         ("bridge_dataset", [50, 500, 7]),
         ("mt_opt_rlds", [2, 33, None]),
-        ("bridge", [1, 3, None]),
+        ("bridge", [1, 3, 7]),
     ],
 )
 def test_inspect_real_recordings(capsys, name, counts):

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from tests.helpers import refusal, snapshot, train, train_arguments, write_squares
-from visuomotor.train import workdir
+from visuomotor.train import lease
 from visuomotor.train.run_folder import open_run
 
 
@@ -91,7 +91,7 @@ def test_workdirs_that_are_not_ours_to_write(squares, run, tmp_path, capsys):
     assert "is a file" in refusal(capsys, train_arguments(squares, tmp_path / "report.html"))
     for inside in (squares / "run", squares.parent):
         assert "inside the dataset" in refusal(capsys, train_arguments(squares, inside))
-    with workdir.locked(run):
+    with lease.locked(run):
         assert "Another job" in refusal(capsys, train_arguments(squares, run))
     assert (tmp_path / "report.html").read_text() == "someone's work" and not (squares / "run").exists()
 

@@ -10,6 +10,7 @@ import zlib
 import cv2
 import numpy as np
 import pytest
+from array_record.python.array_record_module import ArrayRecordWriter
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -19,13 +20,23 @@ from tensorflow_datasets.proto import tf_example_pb2
 from tests.helpers import SHARED, moving_square, needs_shared, snapshot, write_squares
 from tests.properties import quick
 from visuomotor import UserError, open_dataset, write_rlds
-from visuomotor.data import rlds_scan, tfrecord
-from visuomotor.data.rlds_schema import Schema, Tensor, read_schema
+from visuomotor.data import indexing
+from visuomotor.data.formats import array_record, rlds_scan, tfrecord
+from visuomotor.data.formats.rlds_schema import Schema, Tensor, read_schema
 
 
 @pytest.fixture
 def copy(squares, tmp_path):
     return shutil.copytree(squares, tmp_path / "squares" / "1.0.0")
+
+
+def whole(items):
+    """Everything that a reader or a scan yields, or its first fault."""
+    items = list(items)
+    for item in items:
+        if isinstance(item, UserError):
+            raise item
+    return items
 
 
 def shards(folder):
@@ -75,7 +86,7 @@ def test_every_dtype_survives_and_tfds_decodes_it(tmp_path):
 def test_real_frames_equal_pillows():
     dataset = open_dataset(SHARED / "rlds" / "cr5_banana")
     assert (len(dataset), dataset.lengths.sum(), dataset.cameras) == (30, 6758, {"image": (256, 256)})
-    _, record = list(tfrecord.read_records(dataset.shards[1]))[2]
+    _, record = list(tfrecord.read_records(dataset.shards.path(1)))[2]
     features = tf_example_pb2.Example.FromString(record).features.feature
     expected = [Image.open(io.BytesIO(features["steps/observation/image"].bytes_list.value[n])) for n in (0, 77)]
     np.testing.assert_array_equal(dataset[10].frames("image", [0, 77]), np.stack(expected))
@@ -93,7 +104,7 @@ def test_every_published_rlds_schema_is_read():
 
 @needs_shared
 def test_ambiguous_sources_list_their_candidates():
-    bridge = open_dataset(SHARED / "rlds" / "bridge_dataset")
+    bridge = open_dataset(SHARED / "rlds" / "bridge_dataset", like="none")
     assert bridge.reserved.tolist() == [False] * 25 + [True] * 25
     with pytest.raises(UserError, match=r"image_0, image_1, image_2, image_3.*--config\.data\.camera="):
         _ = bridge.camera
@@ -120,27 +131,29 @@ def test_the_index_points_at_each_frames_bytes(tmp_path, steps):
         example.features.feature[f"steps/{camera}"].bytes_list.value.extend(frames)
     data = tfrecord.framed(example.SerializeToString()) * 2
     (tmp_path / "shard").write_bytes(data)
-    index = rlds_scan.scan_shard(tmp_path / "shard", Schema(("a", "b"), {}, ()))
+    episodes = whole(rlds_scan.scan_shard(tmp_path / "shard", Schema(("a", "b"), {}, ())))
     for column, camera in enumerate("ab"):
-        found = [data[offset : offset + size] for offset, size, _ in index[f"frames/{camera}"].tolist()]
+        found = [
+            data[offset : offset + size] for one in episodes for offset, size, _ in one[f"frames/{camera}"].tolist()
+        ]
         assert found == [step[column] for step in steps] * 2
 
 
 @quick
 @given(st.lists(st.binary(max_size=40), min_size=1, max_size=4), st.data())
 def test_any_flipped_bit_or_cut_inside_a_record_is_refused(tmp_path, payloads, data):
-    path, whole = tmp_path / "shard", b"".join(map(tfrecord.framed, payloads))
-    path.write_bytes(whole)
+    path, intact = tmp_path / "shard", b"".join(map(tfrecord.framed, payloads))
+    path.write_bytes(intact)
     assert [payload for _, payload in tfrecord.read_records(path)] == payloads
-    flipped = bytearray(whole)
-    flipped[data.draw(st.integers(0, len(whole) - 1))] ^= 1 << data.draw(st.integers(0, 7))
+    flipped = bytearray(intact)
+    flipped[data.draw(st.integers(0, len(intact) - 1))] ^= 1 << data.draw(st.integers(0, 7))
     for damaged, cause in [
         (flipped, "corrupt"),
-        (whole[: -data.draw(st.integers(1, len(payloads[-1]) + 15))], "truncated"),
+        (intact[: -data.draw(st.integers(1, len(payloads[-1]) + 15))], "truncated"),
     ]:
         path.write_bytes(damaged)
         with pytest.raises(UserError, match=cause):
-            list(tfrecord.read_records(path))
+            whole(tfrecord.read_records(path))
 
 
 @quick
@@ -148,7 +161,7 @@ def test_any_flipped_bit_or_cut_inside_a_record_is_refused(tmp_path, payloads, d
 def test_a_record_of_anything_else_is_refused(tmp_path, payload):
     (tmp_path / "shard").write_bytes(tfrecord.framed(payload))
     with pytest.raises(UserError, match=r"does not match features\.json"):
-        rlds_scan.scan_shard(tmp_path / "shard", Schema(("image",), {}, ()))
+        whole(rlds_scan.scan_shard(tmp_path / "shard", Schema(("image",), {}, ())))
 
 
 def test_a_compressed_tensor_is_never_inflated_past_its_shape(tmp_path):
@@ -156,7 +169,7 @@ def test_a_compressed_tensor_is_never_inflated_past_its_shape(tmp_path):
     example.features.feature["steps/action"].bytes_list.value.append(zlib.compress(bytes(10**7)))
     (tmp_path / "shard").write_bytes(tfrecord.framed(example.SerializeToString()))
     with pytest.raises(UserError, match=r"steps/action is not float32\[7\]"):
-        rlds_scan.scan_shard(tmp_path / "shard", Schema((), {"action": Tensor((7,), "float32", "zlib")}, ()))
+        whole(rlds_scan.scan_shard(tmp_path / "shard", Schema((), {"action": Tensor((7,), "float32", "zlib")}, ())))
 
 
 @pytest.mark.parametrize("records_kept", [0, 3])
@@ -169,9 +182,9 @@ def test_a_shard_cut_between_records_is_refused(copy, records_kept):
 
 def test_damage_that_keeps_the_size_and_stamp_is_caught_on_reading(copy):
     dataset = open_dataset(copy)
-    shard, stamp = dataset.shards[0], dataset.shards[0].stat()
+    shard, stamp = dataset.shards.path(0), dataset.shards.path(0).stat()
     data = bytearray(shard.read_bytes())
-    data[int(dataset.frame_tables["image"]["offset"][5]) + 700] ^= 1
+    data[int(dataset.index["frames/image"]["offset"][5]) + 700] ^= 1
     shard.write_bytes(data)
     os.utime(shard, ns=(stamp.st_atime_ns, stamp.st_mtime_ns))
     with pytest.raises(UserError, match=f"frame 5 .* episode 0 .*{shard.name}.*checksum"):
@@ -182,7 +195,7 @@ def test_only_a_changed_shard_is_indexed_again(copy, tmp_path, monkeypatch):
     before, contents = open_dataset(copy), snapshot(copy)
     assert snapshot(copy) == contents
     scanned, scan = [], rlds_scan.scan_shard
-    monkeypatch.setattr(rlds_scan, "scan_shard", lambda path, schema: scanned.append(path) or scan(path, schema))
+    monkeypatch.setattr(rlds_scan, "scan_shard", lambda path, *rest: scanned.append(path) or scan(path, *rest))
     assert open_dataset(copy).fingerprint == before.fingerprint and not scanned
     shutil.copyfile(shards(write_squares(tmp_path / "other", range(50, 54)))[0], shards(copy)[1])
     after = open_dataset(copy)
@@ -211,7 +224,7 @@ def test_an_empty_shard_is_refused_without_dataset_info(copy):
 def test_a_missing_shard_is_reported(copy, caplog):
     shards(copy)[1].unlink()
     assert len(open_dataset(copy)) == 8
-    assert "only 2 of the 3 shards" in caplog.text
+    assert "only 2 of the 3 shards of split 'train': 4 of its 12 episodes are missing" in caplog.text
 
 
 def test_wrong_paths_are_explained(copy, tmp_path):
@@ -223,7 +236,7 @@ def test_wrong_paths_are_explained(copy, tmp_path):
         tmp_path / "empty": r"No features\.json",
         tmp_path: r"several datasets \(second, squares\)",
         "~nobody-at-all/data": "does not exist",
-        "gs://bucket/data": "is a URL",
+        "ftp://127.0.0.1/data": "is a URL",
     }
     for path, cause in cases.items():
         with pytest.raises(UserError, match=cause):
@@ -294,3 +307,85 @@ def test_an_interrupted_write_resumes(squares, tmp_path):
     folder = write_rlds(tmp_path / "data", episodes, episodes_per_shard=4, recipe="squares")
     assert episodes.count(5) == 1
     assert open_dataset(folder).fingerprint == open_dataset(squares).fingerprint
+
+
+def as_array_record(folder, options="group_size:1"):
+    """Rewrites the shards with the library that TFDS uses."""
+    for shard in shards(folder):
+        writer = ArrayRecordWriter(str(shard).replace(".tfrecord", ".array_record"), options)
+        for _, record in tfrecord.read_records(shard):
+            writer.write(record)
+        writer.close()
+        shard.unlink()
+    return sorted(folder.glob("*.array_record*"))
+
+
+@pytest.mark.parametrize("options", ["group_size:1", "group_size:3,brotli", "group_size:1,uncompressed", "snappy"])
+def test_array_record_reads_like_tfrecord(squares, copy, options):
+    as_array_record(copy, options)
+    ours, reference = open_dataset(copy), open_dataset(squares)
+    assert ours.fingerprint == reference.fingerprint
+    for episode, expected in zip(ours, reference, strict=True):
+        np.testing.assert_array_equal(episode.frames("image", [23, 0]), expected.frames("image", [23, 0]))
+
+
+@quick
+@given(
+    st.lists(st.integers(65_300, 65_560) | st.integers(0, 9) | st.just(200_000), min_size=1, max_size=6),
+    st.integers(1, 3),
+)
+def test_array_record_chunks_are_found_across_block_headers(tmp_path, sizes, group):
+    records = [np.random.default_rng(size).bytes(size) for size in sizes]
+    writer = ArrayRecordWriter(str(path := tmp_path / "shard"), f"group_size:{group},uncompressed")
+    list(map(writer.write, records))
+    writer.close()
+    found = whole(array_record.read_records(path))
+    assert [array_record.read_values(path, *chunk)[at : at + len(data)] for at, data, chunk in found] == records
+
+
+@pytest.mark.parametrize("place", [0.0, 0.002, 0.3, 0.6, None])
+def test_a_damaged_array_record_is_refused(copy, place):
+    shard = as_array_record(copy, "group_size:1,uncompressed")[1]
+    data = bytearray(shard.read_bytes())
+    if place is None:
+        del data[-70_000:]
+    else:
+        data[70 + int(place * 70_000)] ^= 1
+    shard.write_bytes(data)
+    with pytest.raises(UserError, match=f"{shard.name} is .*corrupt"):
+        open_dataset(copy)
+
+
+def test_damaged_episodes_are_skipped_and_counted_only_on_request(copy, caplog):
+    first, second, third = shards(copy)
+    data = bytearray(first.read_bytes())
+    data[[offset for offset, _ in tfrecord.read_records(first)][1] + 50] ^= 1
+    first.write_bytes(data)
+    os.truncate(second, [offset for offset, _ in tfrecord.read_records(second)][2] + 5)
+    examples = [tf_example_pb2.Example.FromString(record) for _, record in tfrecord.read_records(third)]
+    examples[3].features.feature["steps/observation/image"].bytes_list.value[7] = b"\xff\xd8 not a picture"
+    third.write_bytes(b"".join(tfrecord.framed(example.SerializeToString()) for example in examples))
+
+    with pytest.raises(UserError, match=r"tfrecord-0000. ?.*\(record .\).*skip_damaged=True"):
+        open_dataset(copy)
+    kept = [episode.instruction for episode in open_dataset(copy, skip_damaged=True)]
+    assert kept == [f"move square {seed}" for seed in (0, 2, 3, 4, 5, 8, 9, 10)]
+    assert "Damaged episodes skipped: 4." in caplog.text and "frame 7 of" in caplog.text
+
+
+def test_indexing_resumes_and_processes_give_the_same_index(squares, copy, monkeypatch, own_cache):
+    scanned, scan = [], rlds_scan.scan_shard
+
+    def interrupted(path, *rest):
+        scanned.append(path)
+        if len(scanned) == 3:
+            raise OSError("interrupted")
+        return scan(path, *rest)
+
+    monkeypatch.setattr(rlds_scan, "scan_shard", interrupted)
+    with pytest.raises(OSError, match="interrupted"):
+        open_dataset(copy, workers=1, skip_damaged=True)  # A failure of the machine is never taken for damage.
+    resumed = open_dataset(copy, workers=1, skip_damaged=True)
+    assert scanned == [*shards(copy), shards(copy)[2]]
+    monkeypatch.setattr(indexing, "_BYTES_WORTH_PROCESSES", 0)
+    assert open_dataset(squares, workers=2).fingerprint == resumed.fingerprint and len(scanned) == 4

@@ -11,11 +11,18 @@ from hypothesis import strategies as st
 from tests.helpers import moving_square, write_squares
 from tests.properties import quick
 from visuomotor import UserError, clip_batches, open_dataset, write_rlds
+from visuomotor.data import usable
 from visuomotor.data.clips import ClipSource
-from visuomotor.data.dataset import Dataset
+from visuomotor.data.dataset import Dataset, Shards
+from visuomotor.data.mixture import block_counts
 from visuomotor.data.normalization import action_range
-from visuomotor.data.sampling import BLOCK, ClipSampler, block_counts, clip_pools, scramble, shuffled
-from visuomotor.data.splits import split_episodes
+from visuomotor.data.sampling import ClipSampler, clip_pools, scramble, shuffled
+from visuomotor.data.splits import split_episodes, subset
+
+
+class MadeUpIndex(dict):
+    def names(self, group):
+        return []
 
 
 def source_of(lengths, first_id=0, reserved=0, stride=3):
@@ -23,7 +30,9 @@ def source_of(lengths, first_id=0, reserved=0, stride=3):
     numbers = np.arange(len(lengths))
     index = {"length": np.array(lengths), "id": scramble(numbers.astype(np.uint64) + first_id)}
     index["shard"] = (numbers >= len(lengths) - reserved).astype(int)
-    return ClipSource(Dataset("made_up", "rlds", None, None, index, [], ["train", "val"]), stride)
+    return ClipSource(
+        Dataset("made_up", "rlds", None, None, MadeUpIndex(index), Shards(None, [], ["train", "val"])), stride
+    )
 
 
 def pools_of(*length_lists):
@@ -50,7 +59,7 @@ def test_the_shuffle_is_uniform_and_differs_by_epoch_and_seed():
 def test_an_epoch_has_each_clip_once_and_none_leaves_its_episode(lengths, batch_size, seed):
     lengths = [*lengths, 13]
     expected = [(episode, start) for episode, length in enumerate(lengths) for start in range(length - 12)]
-    sampler = ClipSampler(pools_of(lengths), batch_size, seed)
+    sampler = ClipSampler(pools_of(lengths), [1], batch_size, seed)
     drawn = [pair for n in range(len(expected) // batch_size + 1) for pair in zip(*sampler(n)[1:], strict=True)]
     assert sorted(drawn[: len(expected)]) == expected
 
@@ -58,17 +67,19 @@ def test_an_epoch_has_each_clip_once_and_none_leaves_its_episode(lengths, batch_
 @quick
 @given(st.lists(st.integers(1, 10**8), min_size=1, max_size=40))
 def test_a_block_has_every_source_in_proportion(sizes):
-    counts = block_counts(sizes)
-    assert counts.sum() == BLOCK and counts.min() >= 1
-    np.testing.assert_allclose(counts - 1, np.array(sizes) / sum(sizes) * (BLOCK - len(sizes)), atol=1)
+    shares = np.array(sizes) / sum(sizes)
+    counts = block_counts(shares)
+    assert counts.min() >= 1
+    np.testing.assert_allclose(counts / counts.sum(), shares, rtol=1 / 16, atol=2e-6)
 
 
 @pytest.mark.parametrize("one_source", [False, True])
 def test_mixtures_have_exact_shares_and_repeat_no_clip_within_an_epoch(one_source):
-    sampler = ClipSampler(pools_of([3012] * 3, [3012]), batch_size=4, seed=1, one_source=one_source)
-    batches = np.array([sampler(n) for n in range(2 * BLOCK)])
-    assert (batches[:, 0] == 1).mean() == pytest.approx(0.25, abs=1 / BLOCK)
-    assert len(np.unique(batches.swapaxes(1, 2).reshape(-1, 3), axis=0)) == 8 * BLOCK
+    sampler = ClipSampler(pools_of([3012] * 3, [3012]), [768, 256], batch_size=4, seed=1, one_source=one_source)
+    batches = np.array([sampler(n) for n in range(2048)])
+    draws = batches[:, 0, 0] if one_source else batches[:, 0]
+    assert (draws.reshape(-1, 1024).sum(1) == 256).all()
+    assert len(np.unique(batches.swapaxes(1, 2).reshape(-1, 3), axis=0)) == 8192
     assert (np.ptp(batches[:, 0], axis=1) == 0).all() == one_source
 
 
@@ -121,15 +132,47 @@ def test_action_statistics_come_from_training_episodes_and_suit_odd_dimensions(t
     actions = np.stack([rng.normal(size=1000), np.full(1000, 7.0), np.zeros(1000)], axis=1).astype(np.float32)
     actions[[3, 4], 2] = -0.5, 0.5
     dataset = open_dataset(write_rlds(tmp_path / "data", [{"action": actions}, {"action": actions * 100}]))
-    scale = action_range(dataset, np.array([0]))
+    scale = action_range(ClipSource(dataset), np.array([0]))
     np.testing.assert_allclose([scale.low[0], scale.high[0]], np.percentile(actions[:, 0], [1, 99]), rtol=1e-6)
     normalized = scale.normalize(actions)
     assert np.abs(normalized).max() == 1 and not normalized[:, 1].any()
     np.testing.assert_array_equal(normalized[:, 2], 2 * actions[:, 2])
+    inside = np.abs(normalized[:, 0]) < 1
+    np.testing.assert_allclose(scale.denormalize(normalized)[inside], actions[inside], atol=1e-6)
+
+
+@quick
+@given(st.lists(st.integers(0, 400), max_size=12), st.integers(0, 3), st.integers(0, 99))
+def test_streamed_quantiles_are_exact(tmp_path_factory, monkeypatch, lengths, skipped, seed):
+    monkeypatch.setattr(usable, "_STEPS_PER_PASS", 64)
+    rng = np.random.default_rng(seed)
+    actions = [np.c_[rng.normal(size=n), rng.integers(0, 4, n)].astype(np.float32) for n in [50, *lengths]]
+    train = np.flatnonzero(np.r_[True, rng.random(len(lengths)) < 0.7])
+    path = write_rlds(tmp_path_factory.mktemp("quantiles"), [{"action": action} for action in actions])
+    expected = np.quantile(np.concatenate([actions[n][skipped:] for n in train], dtype=float), [0.01, 0.99], axis=0)
+    np.testing.assert_allclose(action_range(ClipSource(open_dataset(path, skip_first=skipped)), train), expected, 1e-12)
+
+
+def test_a_subset_has_its_clips_by_share_and_grows_by_adding_episodes():
+    sources = [source_of([22] * count, first_id=10**6 * n) for n, count in enumerate([4000, 4000, 50])]
+    splits, shares = split_episodes(sources, 0.1, 0), np.array([0.6, 0.2, 0.2])
+    small, large, reseeded = (subset(sources, splits, shares, *pair) for pair in [(8000, 0), (20_000, 0), (8000, 1)])
+    spare = 800 - len(splits[2].train)  # The third has too few for its share, and gives all that it has.
+    assert [len(split.train) for split in small] == pytest.approx([spare * 0.75, spare * 0.25, 800 - spare], abs=1)
+    for few, many, whole in zip(small, large, splits, strict=True):
+        assert set(few.train) <= set(many.train) <= set(whole.train) and set(few.held_out) <= set(whole.held_out)
+    assert len(set(small[0].train) & set(reseeded[0].train)) < 0.3 * len(small[0].train)
+
+
+def test_a_source_too_small_to_score_still_trains_beside_another(caplog):
+    _, small = split_episodes([source_of([20] * 9), source_of([20] * 4, first_id=99, reserved=1)], 0.25, 0)
+    assert (small.train.tolist(), small.held_out.tolist()) == ([0, 1, 2], [])
+    assert "trained on, and not scored" in caplog.text
 
 
 def test_an_action_that_is_not_finite_is_located(tmp_path):
     episodes = [moving_square(seed) for seed in range(3)]
     episodes[2]["action"][5, 1] = np.nan
     with pytest.raises(UserError, match="step 5 of episode 2"):
-        action_range(open_dataset(write_rlds(tmp_path / "data", episodes)), np.array([0]))
+        action_range(ClipSource(open_dataset(path := write_rlds(tmp_path / "data", episodes))), np.array([0]))
+    assert ClipSource(open_dataset(path, skip_damaged=True)).clip_counts.tolist() == [12, 12, 0]

@@ -12,8 +12,9 @@ import terra_jax
 from visuomotor.train.metrics import read_metrics
 
 
-def test_a_run_of_format_1_encodes_evaluates_and_resumes(tmp_path):
-    shutil.unpack_archive(Path(__file__).parent / "stored" / "run_v1.zip", tmp_path)
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_run_encodes_evaluates_and_resumes(tmp_path, version):
+    shutil.unpack_archive(Path(__file__).parent / "stored" / f"run_v{version}.zip", tmp_path)
     run, data, expected = tmp_path / "run", tmp_path / "data", np.load(tmp_path / "expected.npz")
     np.testing.assert_allclose(terra_jax.load(run).encode(expected["clips"]), expected["latents"], atol=1e-2)
 
@@ -23,3 +24,14 @@ def test_a_run_of_format_1_encodes_evaluates_and_resumes(tmp_path):
     config = json.loads((run / "run.json").read_text())["config"]
     terra_jax.train(ConfigDict(config | {"refine_steps": 3}), data, run)
     assert [row["step"] for row in read_metrics(run)] == list(range(1, 8))
+
+
+def test_a_format_1_run_on_sources_that_now_have_records_resumes_as_it_began(tmp_path):
+    """The archive also has the losses of three more steps, as the release that wrote it made them."""
+    shutil.unpack_archive(Path(__file__).parent / "stored" / "run_v1_mixed.zip", tmp_path)
+    config = json.loads((tmp_path / "run" / "run.json").read_text())["config"]
+    terra_jax.train(
+        ConfigDict(config | {"steps": 5}), [tmp_path / "utaustin_mutex", tmp_path / "other"], tmp_path / "run"
+    )
+    expected = json.loads((tmp_path / "losses.json").read_text())
+    assert [row["loss"] for row in read_metrics(tmp_path / "run")] == pytest.approx(expected, rel=1e-4)

@@ -17,7 +17,7 @@ from terra_jax.stages import Stages
 from tests.helpers import assert_trees_equal, moving_square, python, refusal, train, train_arguments, write_squares
 from visuomotor import UserError, cli, load_config, open_dataset, write_rlds
 from visuomotor.backbones.features import CachedFeatures
-from visuomotor.data import tfrecord
+from visuomotor.data.formats import tfrecord
 from visuomotor.train.checkpoints import restore_model
 from visuomotor.train.metrics import read_metrics
 from visuomotor.train.run_folder import open_run
@@ -55,7 +55,7 @@ def test_a_run_writes_its_metrics_and_report(finished):
 
     results = json.loads((finished / "eval.json").read_text())
     assert {"first_frame", "first_frame_and_latent", "untrained", "pca", "stage1", "latent"} < set(results["rows"])
-    assert len(results["rows"]["latent"]) == 5 + 2 + 4 and all(
+    assert len(results["rows"]["latent"]) == 5 + 2 + 4 + 1 and all(
         0 < value < 10 for value in results["rows"]["latent"].values()
     )
     page = (finished / "report.html").read_text()

@@ -4,8 +4,8 @@ from visuomotor.errors import UserError
 from visuomotor.lazy import lazy_exports
 
 __getattr__ = lazy_exports(
-    open_dataset="visuomotor.data.formats",
-    write_rlds="visuomotor.data.rlds_writer",
+    open_dataset="visuomotor.data.opening",
+    write_rlds="visuomotor.data.formats.rlds_writer",
     clip_batches="visuomotor.data.loader",
     load_config="visuomotor.presets",
 )

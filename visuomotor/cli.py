@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from visuomotor import commands
 from visuomotor.errors import UserError
 from visuomotor.sim.recording import Recording
+from visuomotor.storage import reaching
 
 _OVERRIDE = "--config."
 
@@ -19,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     rest, overrides = _split_overrides(sys.argv[1:] if argv is None else argv, parser)
     arguments = vars(parser.parse_args(rest))
     command = arguments.pop("command")
-    if command in (commands.train, commands.demo):
+    if command in (commands.train, commands.demo, commands.inspect):
         arguments["overrides"] = overrides
     elif overrides:
         parser.error(f"this command takes no {_OVERRIDE}KEY settings")
@@ -33,7 +34,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         log.setLevel(logging.INFO)
         log.propagate = False
     try:
-        command(**arguments)
+        with reaching("a bucket"):
+            command(**arguments)
     except (UserError, OSError) as error:
         print(f"visuomotor: error: {error}", file=sys.stderr)
         return 1
@@ -73,15 +75,16 @@ def _parser() -> argparse.ArgumentParser:
     settings = "--config.KEY=VALUE changes any setting; `visuomotor presets NAME` lists them."
     add("demo", settings).add_argument("--workdir", required=True, metavar="DIR", help="the run folder")
 
-    inspect = add("inspect")
-    inspect.add_argument("path", metavar="PATH", help="the dataset's folder")
+    inspect = add("inspect", "--config.data.KEY=VALUE reads the data as `train` would with that setting.")
+    inspect.add_argument("path", metavar="PATH", help="a dataset, or a root folder of many")
+    inspect.add_argument("--report", metavar="FILE", help="where to write the pictures (default: in the cache)")
     inspect.add_argument("--json", action="store_true", dest="as_json", help="print JSON")
 
     add("presets").add_argument("name", nargs="?", metavar="NAME", help="a preset or config file to show")
 
     train = add("train", settings)
     train.add_argument("config", metavar="PRESET_OR_FILE", help="such as terra/small")
-    train.add_argument("--data", action="append", required=True, metavar="PATH", help="a dataset; repeat for more")
+    train.add_argument("--data", action="append", required=True, metavar="PATH", help="a dataset or a root; repeatable")
     train.add_argument("--workdir", required=True, metavar="DIR", help="the run folder")
 
     evaluate = add("eval")

@@ -2,11 +2,14 @@
 
 import ast
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
-from visuomotor.files import cache_root, digest, local_path
-from visuomotor.settings import flatten, validate
+from visuomotor.errors import UserError
+from visuomotor.files import digest, local_cache
+from visuomotor.settings import flatten, unflatten, validate
+from visuomotor.storage import any_path
 
 SAMPLE = Path(__file__).parent / "sim" / "sample"
 
@@ -20,17 +23,32 @@ def demo(workdir: str, overrides: dict[str, str]) -> None:
 def unpacked_sample() -> Path:
     from visuomotor.data.video_pack import unpack
 
-    path = cache_root() / "sample" / digest((SAMPLE / "frames.mp4").read_bytes()) / "metaworld_sample"
+    path = local_cache() / "sample" / digest((SAMPLE / "frames.mp4").read_bytes()) / "metaworld_sample"
     return path if any(path.glob("[!.]*")) else unpack(SAMPLE, path).parent
 
 
-def inspect(path: str, as_json: bool) -> None:
-    """Show what a dataset holds."""
-    from visuomotor.data.formats import open_dataset
-    from visuomotor.data.summary import describe, summarize
+def inspect(path: str, as_json: bool, report: str | None, overrides: dict[str, str]) -> None:
+    """Show what a dataset holds and what would spoil a run, with a contact sheet and action histograms."""
+    from visuomotor.config import DataOnly
+    from visuomotor.data.sources import open_mixture
+    from visuomotor.data.summary import describe, summarize, survey
 
-    summary = summarize(open_dataset(path))
-    print(json.dumps(summary, indent=2) if as_json else describe(summary))
+    if report and not report.endswith((".html", ".htm")):
+        raise UserError(f"--report is {report}. Give a file name that ends in .html.")
+    surveys = [survey(dataset) for *_, dataset in open_mixture(path, validate(DataOnly, unflatten(overrides)).data)]
+    if not surveys:
+        raise UserError(f"None of the datasets in {path} has been downloaded.")
+    summaries = list(map(summarize, surveys))
+    if as_json:
+        print(json.dumps(summaries[0] if len(summaries) == 1 else {"datasets": summaries}, indent=2))
+    else:
+        print("\n\n".join(map(describe, summaries)), flush=True)
+    if report or not as_json:
+        from visuomotor.report.dataset import write_dataset_page
+
+        page = any_path(report) if report else local_cache() / "inspect" / f"{digest(str(any_path(path)))}.html"
+        write_dataset_page(page, surveys, summaries)
+        print(f"\nPictures: {page}", file=sys.stderr if as_json else sys.stdout)
 
 
 def presets(name: str | None) -> None:
@@ -75,4 +93,4 @@ def _print_results(results: dict[str, Any], workdir: str) -> None:
     from visuomotor.report.table import Table
 
     print(f"\n{Table.from_rows(results['rows'], results['headline_metrics']).as_text()}\n")
-    print(*results["findings"], f"\nReport: {local_path(workdir) / 'report.html'}", sep="\n")
+    print(*results["findings"], f"\nReport: {any_path(workdir) / 'report.html'}", sep="\n")

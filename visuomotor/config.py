@@ -5,25 +5,68 @@ from typing import ClassVar, Literal
 
 from visuomotor.settings import bounded
 
+GripperForm = Literal["open", "closed", "signed_open", "signed_closed", "relative", "thresholded"]
+
 
 @dataclasses.dataclass(frozen=True)
-class SourceConfig:
+class SourceChoices:
+    """The keys of a source's record that can also be set for all sources at once."""
+
     camera: str = ""
     action: str = ""
     rate_hz: float = bounded(0.0, ge=0)
+    pixels: Literal["", "raw", "preprocessed"] = ""
 
 
 @dataclasses.dataclass(frozen=True)
-class DataConfig(SourceConfig):
+class SourceConfig(SourceChoices):
+    """A source's record: what its fields mean. A key left at its default is not set. docs/sources.md explains each."""
+
+    like: str | None = None
+    other_camera: str | None = None
+    wrist_camera: str | None = None
+    bgr_cameras: str | None = None
+    translation: str | None = None
+    rotation: str | None = None
+    gripper: str | None = None
+    motion: Literal["delta", "velocity", "absolute", "state", "unknown"] | None = None
+    rotation_form: Literal["euler", "axis_angle", "quaternion"] | None = None
+    gripper_form: GripperForm | None = None
+    text: str | None = None
+    keep_if: str | None = None
+    skip_first: int | None = bounded(None, ge=0, le=10**9)
+    idle_below: float | None = bounded(None, ge=0)
+
+    @property
+    def has_layout(self) -> bool:
+        """Whether the actions can be put in the standard convention."""
+        return bool(self.translation or self.rotation or self.gripper)
+
+
+@dataclasses.dataclass(frozen=True)
+class DataConfig(SourceChoices):
     sources: dict[str, SourceConfig] = dataclasses.field(default_factory=dict)
+    mixture: str = ""
+    weights: dict[str, float] = dataclasses.field(default_factory=dict)
+    balance: bool = True
+    max_clips: int = bounded(0, ge=0, le=10**15)
+    subset_seed: int = bounded(0, ge=0, lt=2**31)
+    skip_damaged: bool = False
     stride: int = bounded(3, ge=1)
     stride_seconds: float = bounded(0.0, ge=0)
     held_out_fraction: float = bounded(0.05, ge=0, lt=1)
     fold: int = bounded(0, ge=0)
 
-    def for_source(self, name: str) -> SourceConfig:
-        own = self.sources.get(name, SourceConfig())
-        return SourceConfig(own.camera or self.camera, own.action or self.action, own.rate_hz or self.rate_hz)
+    def __post_init__(self) -> None:
+        if negative := [name for name, weight in self.weights.items() if weight < 0]:
+            raise ValueError(f"the weight of '{negative[0]}' is negative. Use 0 to leave a source out.")
+
+
+@dataclasses.dataclass(frozen=True)
+class DataOnly:
+    """For a command that takes `data.*` settings and no others."""
+
+    data: DataConfig = dataclasses.field(default_factory=DataConfig)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +105,7 @@ class TrainConfig:
         "mesh",
         "init_from",
         "data.sources",
+        "data.weights",
     )
 
     system: str = ""

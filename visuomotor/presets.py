@@ -13,7 +13,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from visuomotor.errors import UserError
-from visuomotor.files import PathLike, local_path
+from visuomotor.storage import PathLike, local_path
 
 
 def preset_files() -> dict[str, Path]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import typing
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -22,6 +23,25 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, An
             yield from flatten(value, f"{prefix}{name}.")
         else:
             yield f"{prefix}{name}", value
+
+
+def unflatten(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Nested settings from dotted keys."""
+    tree: dict[str, Any] = {}
+    for key, value in values.items():
+        *parents, leaf = key.split(".")
+        node = tree
+        for parent in parents:
+            if not isinstance(node := node.setdefault(parent, {}), dict):
+                raise UserError(f"Unknown config key '{key}': '{parent}' is a value, with no keys under it.")
+        node[leaf] = value
+    return tree
+
+
+def stated(settings: Any, kind: Any = None) -> dict[str, Any]:
+    """The fields of `kind`, by default the settings' own class, that differ from their defaults."""
+    values = ((field, getattr(settings, field.name)) for field in dataclasses.fields(kind or settings))
+    return {field.name: value for field, value in values if value != field.default}
 
 
 def differences(there: Mapping[str, Any], here: Mapping[str, Any], may_differ: Sequence[str] = ()) -> str:
@@ -48,12 +68,24 @@ def validate(kind: type[T], values: Mapping[str, Any]) -> T:
     return settings
 
 
+def _keys(kind: Any, place: Sequence[Any], prefix: str = "") -> Iterator[str]:
+    """The dotted keys of a class of settings. In a dict of such settings, only under the name that `place` uses."""
+    for field in dataclasses.fields(kind):
+        key, inner = f"{prefix}{field.name}", [field.type, *typing.get_args(field.type)][-1]
+        if not dataclasses.is_dataclass(inner):
+            yield key
+        elif inner is field.type:
+            yield from _keys(inner, place[1:], f"{key}.")
+        elif len(place) > 1 and place[0] == field.name:
+            yield from _keys(inner, place[2:], f"{key}.{place[1]}.")
+
+
 def _explain(fault: Any, kind: Any) -> str:
     key = ".".join(map(str, fault["loc"]))
     if fault["type"] == "unexpected_keyword_argument":
         if isinstance(fault["input"], Mapping):
             key = next(flatten(fault["input"], f"{key}."), (key,))[0]
-        known = [name for name, _ in flatten(dataclasses.asdict(kind()))]
+        known = list(_keys(kind, fault["loc"]))
         close = difflib.get_close_matches(key, known, n=1) or [name for name in known if name.endswith(f".{key}")]
         return f"Unknown config key '{key}'. " + (
             f"Did you mean '{close[0]}'?" if close else "`visuomotor presets NAME` lists the keys."

@@ -36,7 +36,7 @@ def test_tfds_reads_what_we_write(squares):
 def test_we_read_what_tfds_reads(name):
     dataset = open_dataset(SHARED / "rlds" / name)
     features = tfds.features.FeatureConnector.from_config(str(dataset.path))
-    records = tf.data.TFRecordDataset([str(shard) for shard in dataset.shards])
+    records = tf.data.TFRecordDataset([str(dataset.path / name) for name in dataset.shards.names])
     for episode, record in zip(dataset, records, strict=True):
         theirs, stored = features.deserialize_example(record), tf.train.Example.FromString(record.numpy()).features
         steps = tfds.core.utils.flatten_nest_dict(next(theirs["steps"].batch(10_000).as_numpy_iterator()))

@@ -11,8 +11,9 @@ import safetensors.numpy
 from visuomotor.backbones import hub
 from visuomotor.backbones.dinov2 import Dinov2Shape
 from visuomotor.errors import UserError
-from visuomotor.files import PathLike, cache_root, read_json, staged, write_json
+from visuomotor.files import local_cache, read_json, staged, write_json
 from visuomotor.nn.transformer import BlockShape
+from visuomotor.storage import PathLike
 
 RANDOM = "random"
 _RANDOM_CONFIG = {
@@ -30,7 +31,7 @@ def find_dinov2(name: PathLike) -> Path:
     """The folder of a hub name, a local folder, or `random`: a tiny untrained model that needs no download."""
     if name != RANDOM:
         return hub.find_model(str(name))
-    folder = cache_root() / "random-dinov2-v1"
+    folder = local_cache() / "random-dinov2-v1"
     if not (folder / "model.safetensors").exists():
         write_random_dinov2(folder, _RANDOM_CONFIG)
     return folder

@@ -38,6 +38,7 @@ class FeatureExtractor:
         model = Dinov2(shape, self.dtype)
         self._pool = jax.jit(lambda p, x: model.bind({"params": p}).pooled(x, grid).astype("float16"))
         self._replicas = itertools.cycle([jax.device_put(params, device) for device in jax.local_devices()])
+        self.frames_at_once = self._frames_per_call * _CALLS_IN_FLIGHT * jax.local_device_count()
         self._threads = ThreadPoolExecutor(_CALLS_IN_FLIGHT * jax.local_device_count())
 
     def __call__(self, frames: UInt8[np.ndarray, "*n size size 3"]) -> Float16[np.ndarray, "*n cells channels"]:

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -12,15 +13,23 @@ from jaxtyping import Float16, Int
 from visuomotor.backbones.dinov2_import import load_dinov2
 from visuomotor.backbones.extractor import FeatureExtractor
 from visuomotor.config import FeatureConfig
-from visuomotor.data import images
-from visuomotor.data.clips import ClipSource, Picks, read_clips
-from visuomotor.data.columns import Column
+from visuomotor.data import budget, images
+from visuomotor.data.clips import ClipSource, Picks, read_clips, reads_from_bucket
+from visuomotor.data.columns import Column, Parts
 from visuomotor.data.dataset import Dataset
+from visuomotor.data.frames import CACHE, read_rgb
+from visuomotor.data.splits import Split
+from visuomotor.storage import is_remote, list_folder, overlapped
 
 Features = Float16[np.ndarray, "clips frames cells channels"]
+_FRAMES_PER_CALL = 128
+_TIMED_FRAMES = 64
 
 
 class ClipFeatures(Protocol):
+    @property
+    def is_remote(self) -> bool: ...
+
     def clean(self, picks: Picks) -> Features: ...
 
     def augmented(self, picks: Picks, rng: np.random.Generator) -> Features: ...
@@ -30,55 +39,92 @@ def load_extractor(backbone: Path, config: FeatureConfig, dtype: str) -> Feature
     return FeatureExtractor(*load_dinov2(backbone), config.image_size, config.grid, dtype)
 
 
-def open_features(
-    sources: Sequence[ClipSource], extractor: FeatureExtractor, backbone: str, cached: bool, views: int, workers: int
-) -> ClipFeatures:
+def build_features(
+    sources: Sequence[ClipSource],
+    splits: Sequence[Split],
+    extractor: FeatureExtractor,
+    backbone: str,
+    views: int,
+    workers: int,
+) -> "CachedFeatures":
     """Builds the missing columns: the clean one and `views` augmented ones. `backbone` is the model's fingerprint."""
-    if not cached:
-        return LiveFeatures(sources, extractor)
-    columns = [[_column(source, extractor, backbone, view) for view in range(1 + views)] for source in sources]
-    for source, own in zip(sources, columns, strict=True):
-        for view, column in enumerate(own):
-            title = f"Features of {source.dataset.name} ({f'augmented view {view}' if view else 'clean'})"
-            column.build(functools.partial(_view_features, source.dataset, extractor, view), title, workers)
+    columns = _columns(sources, splits, extractor, backbone, views)
+    listing = functools.cache(lambda folder: set(list_folder(folder)[0]))
+    jobs = [
+        (view, column, missing)
+        for own in columns
+        for view, column in enumerate(own)
+        if (missing := column.missing_parts(listing(column.folder)))
+    ]
+    if jobs:
+        _estimate([(column, missing) for _, column, missing in jobs], extractor)
+    for view, column, missing in jobs:
+        dataset = column.parts.source.dataset
+        title = f"Features of {dataset.name} ({f'augmented view {view}' if view else 'clean'})"
+        column.build(functools.partial(_view_features, dataset, extractor, view), title, workers, missing)
     return CachedFeatures(columns)
 
 
-def features_at_hand(sources: Sequence[ClipSource], extractor: FeatureExtractor, backbone: str) -> ClipFeatures:
+def features_at_hand(
+    sources: Sequence[ClipSource], splits: Sequence[Split], extractor: FeatureExtractor, backbone: str
+) -> ClipFeatures:
     """For reading a few clips' clean features: the columns if they are complete, and otherwise the backbone."""
-    columns = [_column(source, extractor, backbone, view=0) for source in sources]
-    if any(column.missing_parts() for column in columns):
-        return LiveFeatures(sources, extractor)
-    return CachedFeatures([[column] for column in columns])
+    columns = _columns(sources, splits, extractor, backbone, views=0)
+    return (
+        LiveFeatures(sources, extractor) if any(own[0].missing_parts() for own in columns) else CachedFeatures(columns)
+    )
 
 
-def _column(source: ClipSource, extractor: FeatureExtractor, backbone: str, view: int) -> Column:
-    recipe = {"backbone": backbone, "size": extractor.size, "grid": extractor.grid, "compute": extractor.dtype}
-    recipe |= {"resize": images.RESIZE_METHOD, "camera": source.dataset.camera, "view": view}
-    return Column(source, recipe, extractor.feature_shape, "float16")
+def _columns(
+    sources: Sequence[ClipSource], splits: Sequence[Split], extractor: FeatureExtractor, backbone: str, views: int
+) -> list[list[Column]]:
+    model = {"backbone": backbone, "size": extractor.size, "grid": extractor.grid, "compute": extractor.dtype}
+    columns = []
+    for source, split in zip(sources, splits, strict=True):
+        dataset, parts = source.dataset, Parts(source, split.episodes)
+        unusual = {"other_camera": dataset.record.other_camera, "bgr_cameras": dataset.bgr_cameras}
+        recipe = model | {"resize": images.RESIZE_METHOD, "camera": dataset.camera}
+        recipe |= {key: value for key, value in unusual.items() if value}
+        columns.append(
+            [Column(parts, recipe | {"view": view}, extractor.feature_shape, "float16") for view in range(1 + views)]
+        )
+    return columns
+
+
+def _estimate(jobs: Sequence[tuple[Column, list[int]]], extractor: FeatureExtractor) -> None:
+    frames = sum(int(column.parts.steps[missing].sum()) for column, missing in jobs)
+    column, missing = max(jobs, key=lambda job: job[0].parts.steps[job[1]].sum())
+    folder, size = column.folder.parent, frames * column.row.itemsize
+    budget.require_room(folder, size, frames, "keep no features with --config.features.cached=False")
+    pixels = _view_frames(column.parts.source.dataset, extractor.size, 0, column.parts.members(missing[0]))
+    extractor(first := next(pixels))
+    sample = itertools.islice(itertools.chain(pixels, [first]), max(_TIMED_FRAMES, extractor.frames_at_once))
+    budget.announce("Features", folder, size, frames, lambda: len(extractor(np.stack(list(sample)))))
+
+
+def _view_frames(dataset: Dataset, size: int, view: int, episodes: Iterable[int]) -> Iterator[images.Image]:
+    """View 0 is clean. Each other view has one augmentation for each episode, so a clip's frames share it."""
+    for episode in map(dataset.__getitem__, episodes):
+        augmentation = images.Augmentation.draw(np.random.default_rng([view, int(dataset.ids[episode.number])]))
+        frames = read_rgb(episode, episode.camera, range(len(episode)), size)
+        yield from map(augmentation.apply, frames) if view else frames
 
 
 def _view_features(
-    dataset: Dataset,
-    extractor: FeatureExtractor,
-    view: int,
-    episodes: Int[np.ndarray, " n"],
-    steps: Int[np.ndarray, " n"],
-) -> Float16[np.ndarray, "n cells channels"]:
-    """View 0 is clean. Each other view has one augmentation for each episode, so a clip's frames share it."""
-    frames = np.empty((len(steps), extractor.size, extractor.size, 3), np.uint8)
-    for episode in np.unique(episodes):
-        rows = np.flatnonzero(episodes == episode)
-        augmentation = images.Augmentation.draw(np.random.default_rng([view, int(dataset.ids[episode])]))
-        for row, frame in zip(rows, dataset[episode].read_frames(dataset.camera, steps[rows]), strict=True):
-            frame = images.resize(frame, extractor.size)
-            frames[row] = augmentation.apply(frame) if view else frame
-    return extractor(frames)
+    dataset: Dataset, extractor: FeatureExtractor, view: int, episodes: Int[np.ndarray, " episodes"]
+) -> Iterator[Float16[np.ndarray, "n cells channels"]]:
+    frames = _view_frames(dataset, extractor.size, view, episodes)
+    while some := list(itertools.islice(frames, _FRAMES_PER_CALL)):
+        yield extractor(np.stack(some))
 
 
 @dataclasses.dataclass(frozen=True)
 class CachedFeatures:
     columns: Sequence[Sequence[Column]]  # By source, then by view.
+
+    @property
+    def is_remote(self) -> bool:
+        return is_remote(self.columns[0][0].folder)
 
     def clean(self, picks: Picks) -> Features:
         return self._read(picks, np.zeros_like(picks.source))
@@ -88,10 +134,16 @@ class CachedFeatures:
 
     def _read(self, picks: Picks, views: Int[np.ndarray, " clips"]) -> Features:
         first = self.columns[0][0]
-        features = np.empty((len(views), first.source.frames, *first.shape), np.float16)
-        for source, view in set(zip(picks.source.tolist(), views.tolist(), strict=True)):
-            chosen = (picks.source == source) & (views == view)
-            features[chosen] = self.columns[source][view].read(picks.take(chosen))
+        features = np.empty((len(views), first.parts.source.frames, *first.shape), np.float16)
+        places = np.empty((2, len(views)), int)
+        for source in set(picks.source.tolist()):
+            chosen = picks.source == source
+            places[:, chosen] = self.columns[source][0].parts.locate(picks.episode[chosen], picks.start[chosen])
+
+        def read(clip: np.ndarray, source: int, view: int, part: int, row: int) -> None:
+            clip[:] = self.columns[source][view].read(part, row)
+
+        overlapped(read, features, picks.source.tolist(), views.tolist(), *places.tolist(), remote=self.is_remote)
         return features
 
 
@@ -102,15 +154,19 @@ class LiveFeatures:
     sources: Sequence[ClipSource]
     extractor: FeatureExtractor
 
+    @property
+    def is_remote(self) -> bool:
+        return reads_from_bucket(self.sources)
+
     def clean(self, picks: Picks) -> Features:
         """A frame that several clips share is computed once."""
         strides = np.array([source.stride for source in self.sources])[picks.source, None]
         steps = picks.start[:, None] + strides * np.arange(self.sources[0].frames)
         addresses = np.stack(np.broadcast_arrays(picks.source[:, None], picks.episode[:, None], steps), axis=-1)
         distinct, places = np.unique(addresses.reshape(-1, 3), axis=0, return_inverse=True)
-        stills = [dataclasses.replace(source, frames=1) for source in self.sources]
-        chunks = (Picks(*distinct[begin : begin + 512].T) for begin in range(0, len(distinct), 512))
-        features = [self.extractor(read_clips(stills, chunk, self.extractor.size)[:, 0]) for chunk in chunks]
+        features = [
+            self.extractor(self._frames(distinct[begin : begin + 512])) for begin in range(0, len(distinct), 512)
+        ]
         return np.concatenate(features)[places.reshape(steps.shape)]
 
     def augmented(self, picks: Picks, rng: np.random.Generator) -> Features:
@@ -118,3 +174,13 @@ class LiveFeatures:
         for clip in clips:
             clip[:] = list(map(images.Augmentation.draw(rng).apply, clip))
         return self.extractor(clips)
+
+    def _frames(self, addresses: Int[np.ndarray, "frames 3"]) -> np.ndarray:
+        """At sorted (source, episode, step), an episode at a time."""
+
+        def read(own: Int[np.ndarray, "steps 3"]) -> list[images.Image]:
+            episode = self.sources[own[0, 0]].dataset[own[0, 1]]
+            return CACHE.read(episode, episode.camera, own[:, 2].tolist(), self.extractor.size, neighbours=False)
+
+        episodes = np.split(addresses, np.flatnonzero(np.diff(addresses[:, :2], axis=0).any(1)) + 1)
+        return np.stack(list(itertools.chain(*overlapped(read, episodes, remote=self.is_remote))))

@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import re
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,13 +13,14 @@ import numpy as np
 import safetensors
 
 from visuomotor.errors import UserError
-from visuomotor.files import digest, local_path, staged
+from visuomotor.files import digest, mirrored, staged
+from visuomotor.storage import any_path, copy_files, is_remote, list_folder
 
 
 def find_model(name: str) -> Path:
     """A local folder, or a hub model's, downloaded once."""
-    if (folder := local_path(name)).is_dir():
-        return folder
+    if (folder := any_path(name)).is_dir():
+        return local_model(folder)
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
         raise UserError(f"The model '{name}' is neither a folder nor a hub name such as facebook/dinov2-small.")
     try:
@@ -34,7 +34,7 @@ def find_model(name: str) -> Path:
 
 
 def model_files(folder: Path) -> list[Path]:
-    weights = sorted(folder.glob("[!.]*.safetensors"))
+    weights = [folder / name for name in list_folder(folder)[0] if name.endswith(".safetensors")]
     if not weights or not (folder / "config.json").exists():
         raise UserError(f"{folder} needs a config.json and a .safetensors file. Pickled weights are never loaded.")
     return [folder / "config.json", *weights]
@@ -50,10 +50,21 @@ def fingerprint(folder: Path) -> str:
 
 
 def copy_model(folder: Path, target: Path) -> None:
-    with staged(target, exclusive=True) as draft:
-        draft.mkdir()
-        for file in model_files(folder):
-            shutil.copyfile(file, draft / file.name)
+    with staged(target, exclusive=True, last="config.json") as draft:
+        copy_files(folder, draft, [file.name for file in model_files(folder)])
+
+
+def has_model(folder: Path) -> bool:
+    return (folder / "config.json").exists()
+
+
+def local_model(folder: Path) -> Path:
+    """The folder itself, or its copy in the local cache."""
+    if not is_remote(folder):
+        return folder
+    files = list_folder(folder)[0]
+    copies = [mirrored(file, files) for file in model_files(folder)]
+    return copies[0].parent
 
 
 class Tensors:

@@ -1,15 +1,18 @@
 """Clips: evenly spaced frames of one episode, with the actions between the first and the last."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float32, Int, UInt8
 
-from visuomotor.data import images
+from visuomotor.data import frames as reading
 from visuomotor.data.dataset import Dataset
+from visuomotor.data.usable import Windows, usable_windows
 from visuomotor.errors import UserError
+from visuomotor.storage import is_remote, overlapped
 
 
 class Picks(NamedTuple):
@@ -30,41 +33,73 @@ class ClipSource:
     dataset: Dataset
     stride: int = 3
     frames: int = 5
+    weight: float = 1.0  # In its mixture.
 
     def __post_init__(self) -> None:
         if self.stride < 1 or self.frames < 1:
             raise UserError(f"A clip needs a stride and frames of at least 1, not {self.stride} and {self.frames}.")
-        if (longest := int(self.dataset.lengths.max())) <= self.span:
-            fits = (longest - 1) // max(self.frames - 1, 1)
-            remedy = f"Set --config.data.stride={fits} or less." if fits > 0 else "No stride fits; use longer episodes."
-            raise UserError(
-                f"The episodes of {self.dataset.name} are too short: a clip of {self.frames} frames at stride "
-                f"{self.stride} needs {self.span + 1} steps, and the longest episode has {longest}. {remedy}"
-            )
 
     @property
     def span(self) -> int:
         """Steps from the first frame to the last, which is the length of the action chunk."""
         return self.stride * (self.frames - 1)
 
+    @functools.cached_property
+    def windows(self) -> Windows:
+        return usable_windows(self.dataset)
+
     @property
     def clip_counts(self) -> Int[np.ndarray, " episodes"]:
-        return np.maximum(self.dataset.lengths - self.span, 0)
+        return np.maximum(self.windows.lengths - self.span, 0)
 
-    def actions(self, picks: Picks) -> Float32[np.ndarray, "clips span dim"]:
-        steps = (self.dataset.first_steps[picks.episode] + picks.start)[:, None] + np.arange(self.span)
-        return self.dataset.actions(steps.ravel()).reshape(*steps.shape, self.dataset.action_dim)
+    def why_empty(self) -> str:
+        """Why there is no clip, or '' if there is one."""
+        name, longest = self.dataset.name, int(self.windows.lengths.max())
+        if longest > self.span:
+            return ""
+        if not longest:
+            return f"No episode of {name} is left to train on."
+        fits = (longest - 1) // max(self.frames - 1, 1)
+        remedy = f"Set --config.data.stride={fits} or less." if fits > 0 else "No stride fits; use longer episodes."
+        return (
+            f"The episodes of {name} are too short: a clip of {self.frames} frames at stride {self.stride} needs "
+            f"{self.span + 1} steps, and the longest episode has {longest}. {remedy}"
+        )
+
+    def actions(self, picks: Picks, standard: bool = True) -> Float32[np.ndarray, "clips span dim"]:
+        dataset = self.dataset
+        if standard and dataset.layout:
+            whole = {number: dataset[number].standard_actions for number in set(picks.episode.tolist())}
+            return np.stack([whole[number][start : start + self.span] for _, number, start in zip(*picks, strict=True)])
+        starts = (dataset.first_steps[picks.episode] + picks.start).tolist()
+        return np.stack([dataset.read_columns(dataset.action_selectors, start, start + self.span) for start in starts])
 
 
 def read_clips(
-    sources: Sequence[ClipSource], picks: Picks, size: int, exact: bool = True
+    sources: Sequence[ClipSource],
+    picks: Picks,
+    size: int,
+    exact: bool = True,
+    cache: reading.FrameCache = reading.CACHE,
 ) -> UInt8[np.ndarray, "clips frames size size 3"]:
     """Exact clips equal `images.resize` of the stored frames, bit for bit. Others are shrunk as they are decoded."""
     clips = np.empty((len(picks.source), sources[0].frames, size, size, 3), np.uint8)
-    for clip, number, episode, start in zip(clips, *picks, strict=True):
-        source = sources[number]
-        steps = range(start, start + source.span + 1, source.stride)
-        frames = source.dataset[episode].read_frames(source.dataset.camera, steps, 0 if exact else size)
-        for position, frame in enumerate(frames):
-            images.resize(frame, size, out=clip[position])
+    datasets = [source.dataset for source in sources]
+    # Decoding more than was asked for pays only if it is still in the cache when its turn comes.
+    filmed = sum(int(dataset.first_steps[-1]) for dataset in datasets if reading.is_video(dataset, dataset.camera))
+    all_fit = filmed * size * size * 3 <= cache.capacity
+
+    def read(clip: np.ndarray, number: int, episode_number: int, start: int) -> None:
+        source, episode = sources[number], datasets[number][episode_number]
+        steps, camera = range(start, start + source.span + 1, source.stride), episode.camera
+        if reading.is_video(source.dataset, camera):
+            np.stack(cache.read(episode, camera, steps, size, neighbours=all_fit), out=clip)
+        else:
+            list(reading.read_rgb(episode, camera, steps, size, exact, out=clip))
+
+    overlapped(read, clips, *(column.tolist() for column in picks), remote=reads_from_bucket(sources))
     return clips
+
+
+def reads_from_bucket(sources: Sequence[ClipSource]) -> bool:
+    return any(is_remote(source.dataset.path) or is_remote(source.dataset.shards.folder) for source in sources)

@@ -1,76 +1,108 @@
-"""Columns: a precomputed array for every step, in the cache.
+"""Columns: a precomputed array for every step of some episodes, in the cache.
 
 A column's folder is named by the recipe that made it, and each part's file by the content of its episodes, so a stale
 row cannot be addressed, and a dataset that is moved or gains shards keeps its parts. A part is a .npy array of
 (value, CRC-32C) rows. An episode's rows are ordered by step modulo the stride, which makes a clip one contiguous read.
 """
 
-import contextlib
-import os
+import functools
+import io
+import random
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import filelock
 import google_crc32c
 import numpy as np
 from jaxtyping import Int, Shaped
 
-from visuomotor.data.clips import ClipSource, Picks
-from visuomotor.data.loader import worker_count
+from visuomotor.data.clips import ClipSource
 from visuomotor.errors import UserError
-from visuomotor.files import cache_root, digest, staged, write_json
+from visuomotor.files import cache_root, claimed, digest, staged, write_json
 from visuomotor.progress import progress
+from visuomotor.storage import is_remote, list_folder, read_range
+from visuomotor.workers import worker_count
 
 VERSION = 1
 STEPS_PER_PART = 1024  # Roughly: a part holds whole episodes of one shard. A kill loses only unfinished parts.
-_STEPS_PER_CALL = 128
 
-Compute = Callable[[Int[np.ndarray, " n"], Int[np.ndarray, " n"]], Shaped[np.ndarray, "n ..."]]
+# The values of every step of some episodes, in order, a few at a time. A video is thus decoded once.
+Compute = Callable[[Int[np.ndarray, " episodes"]], Iterable[Shaped[np.ndarray, "steps ..."]]]
+
+
+class Parts:
+    """How some episodes of a source are dealt into files. Columns over the same episodes share it."""
+
+    def __init__(self, source: ClipSource, episodes: Int[np.ndarray, " ascending"]) -> None:
+        self.source, self.episodes, dataset = source, episodes, source.dataset
+        shards, ends = dataset.index["shard"][episodes], np.cumsum(dataset.lengths[episodes])
+        firsts = ends - dataset.lengths[episodes]
+        bands = (firsts - firsts[np.searchsorted(shards, shards)]) // STEPS_PER_PART
+        begins_part = (np.diff(shards, prepend=-1) != 0) | (np.diff(bands, prepend=-1) != 0)
+        self._bounds = np.append(np.flatnonzero(begins_part), len(episodes))
+        self.steps = ends[self._bounds[1:] - 1] - firsts[self._bounds[:-1]]
+        self._part_of, self._first_row = np.zeros((2, len(dataset)), int)
+        self._part_of[episodes] = np.cumsum(begins_part) - 1
+        self._first_row[episodes] = firsts - firsts[self._bounds[self._part_of[episodes]]]
+
+    def members(self, part: int) -> Int[np.ndarray, " episodes"]:
+        return self.episodes[self._bounds[part] : self._bounds[part + 1]]
+
+    @functools.cached_property
+    def names(self) -> list[str]:
+        ids = self.source.dataset.ids
+        return [f"{digest(ids[self.members(part)].tobytes())}.npy" for part in range(len(self.steps))]
+
+    def locate(self, episodes: Int[np.ndarray, " n"], steps: Int[np.ndarray, " n"]) -> Int[np.ndarray, "2 n"]:
+        """Each step's part, and its row there."""
+        turn, phase = np.divmod(steps, self.source.stride)
+        full_turns, remainder = np.divmod(self.source.dataset.lengths[episodes], self.source.stride)
+        rows = self._first_row[episodes] + phase * full_turns + np.minimum(phase, remainder) + turn
+        return np.stack([self._part_of[episodes], rows])
 
 
 class Column:
-    def __init__(self, source: ClipSource, recipe: dict[str, Any], shape: tuple[int, ...], dtype: str) -> None:
+    def __init__(self, parts: Parts, recipe: dict[str, Any], shape: tuple[int, ...], dtype: str) -> None:
         """`recipe` holds everything besides the episodes that the values depend on."""
-        self.source, self.shape, dataset = source, shape, source.dataset
-        self.recipe = recipe | {"stride": source.stride, "shape": shape, "dtype": dtype, "format_version": VERSION}
+        self.parts, self.shape = parts, shape
+        self.recipe = recipe | {
+            "stride": parts.source.stride,
+            "shape": shape,
+            "dtype": dtype,
+            "format_version": VERSION,
+        }
         self.folder = cache_root() / "columns" / digest(self.recipe)
-        self._row = np.dtype([("value", dtype, shape), ("crc", "<u4")])
+        self.row = np.dtype([("value", dtype, shape), ("crc", "<u4")])
+        self._first_byte = len(self._header(0))  # NumPy pads the header, so that its size does not depend on the rows.
 
-        shards, firsts = dataset.index["shard"], dataset.first_steps[:-1]
-        bands = (firsts - firsts[np.searchsorted(shards, shards)]) // STEPS_PER_PART
-        begins_part = (np.diff(shards, prepend=-1) != 0) | (np.diff(bands, prepend=-1) != 0)
-        self._part_of = np.cumsum(begins_part) - 1
-        self._bounds = np.append(np.flatnonzero(begins_part), len(dataset))
-        self._part_steps = dataset.first_steps[self._bounds]
-        self._names = [f"{digest(ids.tobytes())}.npy" for ids in np.split(dataset.ids, self._bounds[1:-1])]
+    def missing_parts(self, present: Container[str] | None = None) -> list[int]:
+        """`present` is the folder's listing, if the caller has it."""
+        present = list_folder(self.folder)[0] if present is None else present
+        return [part for part, name in enumerate(self.parts.names) if name not in present]
 
-    def missing_parts(self) -> list[int]:
-        present = {file.name for file in self.folder.glob("*.npy")}
-        return [part for part, name in enumerate(self._names) if name not in present]
-
-    def build(self, compute: Compute, title: str, workers: int = 0) -> None:
-        """Writes the missing parts from `compute(episodes, steps)`. Processes that share the cache share the work."""
-        if not (self.folder / "recipe.json").exists():
-            write_json(self.folder / "recipe.json", self.recipe)
-        missing, sizes = self.missing_parts(), np.diff(self._part_steps)
-        done = int(sizes.sum() - sizes[missing].sum())
+    def build(self, compute: Compute, title: str, workers: int = 0, missing: list[int] | None = None) -> None:
+        """Writes the missing parts. Processes that share the cache share the work."""
+        missing, sizes = self.missing_parts() if missing is None else missing, self.parts.steps
+        if not missing:
+            return
+        write_json(self.folder / "recipe.json", self.recipe)
+        if is_remote(self.folder):  # There are no locks, so each process goes its own way.
+            missing = random.sample(missing, len(missing))
         stop = threading.Event()
 
         def finish(part: int, wait: bool) -> bool:
-            path = self.folder / self._names[part]
-            with contextlib.suppress(filelock.Timeout), filelock.FileLock(f"{path}.lock", blocking=wait):
-                if path.exists():
+            path = self.folder / self.parts.names[part]
+            with claimed(path, wait) as is_ours:
+                if is_ours and path.exists():
                     advance(int(sizes[part]))
-                else:
+                elif is_ours:
                     self._write(part, compute, advance, stop)
-                return True
-            return False
+                return is_ours
 
         pool = ThreadPoolExecutor(worker_count(workers))
-        with progress(title, int(sizes.sum()), "frames", done) as advance:
+        with progress(title, int(sizes.sum()), "frames", int(sizes.sum() - sizes[missing].sum())) as advance:
             try:
                 for wait in (False, True):  # First the parts that nobody holds, then the rest.
                     finished = list(pool.map(finish, missing, [wait] * len(missing)))
@@ -79,51 +111,46 @@ class Column:
                 stop.set()
                 pool.shutdown(cancel_futures=True)
 
-    def read(self, picks: Picks) -> Shaped[np.ndarray, "clips frames ..."]:
-        """The rows of each clip's frames."""
-        parts, frames = self._part_of[picks.episode], self.source.frames
-        from_end = self._part_steps[parts + 1] - self._place(picks.episode, picks.start)
-        rows = np.empty((len(parts), frames), self._row)
-        for clip, part, distance in zip(rows, parts.tolist(), from_end.tolist(), strict=True):
-            path = self.folder / self._names[part]
-            with path.open("rb", buffering=0) as file:
-                # Counting from the end skips the header; a part of the wrong length then fails its checksums.
-                file.seek(max(os.fstat(file.fileno()).st_size - distance * self._row.itemsize, 0))
-                is_whole = file.readinto(clip.view(np.uint8)) == clip.nbytes
-            if not is_whole or clip["crc"].tolist() != _checksums(clip["value"], distance):
-                raise _discard(path)
-        return rows["value"]
+    def read(self, part: int, first: int) -> Shaped[np.ndarray, "frames ..."]:
+        """The values of one clip."""
+        path, size = self.folder / self.parts.names[part], self.parts.source.frames * self.row.itemsize
+        if len(data := read_range(path, self._first_byte + first * self.row.itemsize, size)) == size:
+            rows = np.frombuffer(data, self.row)
+            if rows["crc"].tolist() == self._checksums(rows["value"], part, range(first, first + len(rows))):
+                return rows["value"]
+        raise _discard(path)
 
-    def _place(self, episodes: Int[np.ndarray, " n"], steps: Int[np.ndarray, " n"]) -> Int[np.ndarray, " n"]:
-        """The row of each step, counted from the start of the dataset."""
-        dataset, stride = self.source.dataset, self.source.stride
-        turn, phase = np.divmod(steps, stride)
-        full_turns, remainder = np.divmod(dataset.lengths[episodes], stride)
-        return dataset.first_steps[episodes] + phase * full_turns + np.minimum(phase, remainder) + turn
+    def _header(self, rows: int) -> bytes:
+        np.lib.format.write_array_header_1_0(
+            header := io.BytesIO(), {"descr": self.row.descr, "fortran_order": False, "shape": (rows,)}
+        )
+        return header.getvalue()
 
     def _write(self, part: int, compute: Compute, advance: Callable[[int], None], stop: threading.Event) -> None:
-        dataset, members = self.source.dataset, np.arange(*self._bounds[part : part + 2])
-        episodes = np.repeat(members, dataset.lengths[members])
-        steps = np.arange(*self._part_steps[part : part + 2]) - dataset.first_steps[episodes]
-        order = np.argsort(self._place(episodes, steps))
-        path = self.folder / self._names[part]
-        with staged(path, exclusive=True) as draft, draft.open("wb") as file:
-            header = {"descr": self._row.descr, "fortran_order": False, "shape": (len(order),)}
-            np.lib.format.write_array_header_1_0(file, header)
-            for begin in range(0, len(order), _STEPS_PER_CALL):
+        members = self.parts.members(part)
+        lengths = self.parts.source.dataset.lengths[members]
+        places = self.parts.locate(np.repeat(members, lengths), np.concatenate(list(map(np.arange, lengths))))[
+            1
+        ].tolist()
+        with staged(self.folder / self.parts.names[part], exclusive=True) as draft, draft.open("wb") as file:
+            file.write(self._header(len(places)))
+            done = 0
+            for values in compute(members):
                 if stop.is_set():
                     raise InterruptedError
-                chosen = order[begin : begin + _STEPS_PER_CALL]
-                rows = np.empty(len(chosen), self._row)
-                rows["value"] = compute(episodes[chosen], steps[chosen])
-                rows["crc"] = _checksums(rows["value"], len(order) - begin)
-                file.write(rows.tobytes())
+                rows, some = np.empty(len(values), self.row), places[done : done + len(values)]
+                rows["value"] = values
+                rows["crc"] = self._checksums(rows["value"], part, some)
+                for row, place in zip(rows, some, strict=True):
+                    file.seek(self._first_byte + place * self.row.itemsize)
+                    file.write(row.tobytes())
+                done += len(rows)
                 advance(len(rows))
 
-
-def _checksums(values: Shaped[np.ndarray, "rows ..."], distance: int) -> list[int]:
-    """Seeded with each row's distance from the end of its part, so that a row is valid in one place only."""
-    return [google_crc32c.extend(distance - row, value.tobytes()) for row, value in enumerate(values)]
+    def _checksums(self, values: Shaped[np.ndarray, "rows ..."], part: int, places: Iterable[int]) -> list[int]:
+        """Seeded with each row's distance from the end of its part, so that a row is valid in one place only."""
+        end = int(self.parts.steps[part])
+        return [google_crc32c.extend(end - place, value.tobytes()) for place, value in zip(places, values, strict=True)]
 
 
 def _discard(path: Path) -> UserError:

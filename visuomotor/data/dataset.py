@@ -1,45 +1,63 @@
-"""Datasets and episodes: views of the sidecar index that read single frames from the shards."""
+"""Datasets and episodes: views of the sidecar index under a source's record."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 import operator
-import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-import google_crc32c
 import numpy as np
-from jaxtyping import Bool, Float32, Int, Shaped, UInt8, UInt64
+from jaxtyping import Bool, Float, Float32, Int, Shaped, UInt8, UInt64
 
-from visuomotor.data import images
-from visuomotor.data.index import Arrays
+from visuomotor.config import SourceConfig
+from visuomotor.data import convention, frames
+from visuomotor.data.index import Index
+from visuomotor.data.selectors import Selector, parse_selectors, split_names, width_of
 from visuomotor.errors import UserError
 from visuomotor.files import digest
 
+NO_ACTION = "none"
 _RESERVED_SPLIT = re.compile(r"(^|_)(e?val|test|dev($|_)|held_?out|holdout)", re.IGNORECASE)
-_INSTRUCTIONS = ("language_instruction", "observation/natural_language_instruction", "natural_language_instruction")
+_INSTRUCTIONS = (
+    "language_instruction",
+    "observation/natural_language_instruction",
+    "natural_language_instruction",
+    "observation/instruction",
+    "task",
+)
+
+
+class Shards(NamedTuple):
+    """The pieces in which a dataset was indexed: the file with each one's encoded images, and its split."""
+
+    folder: Path
+    names: Sequence[str]
+    splits: Sequence[str]
+
+    def path(self, number: int) -> Path:
+        return self.folder / self.names[number]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Dataset:
-    """The episodes of all splits, `train` first."""
+    """The readable episodes of all splits."""
 
     name: str
     format: str
     root: Path  # The folder that holds all its versions.
     path: Path
-    index: Arrays
-    shards: Sequence[Path]
-    shard_splits: Sequence[str]
-    chosen_camera: str = ""
-    chosen_action: str = ""
-    config_key: str = "data"  # Where messages tell the user to make those choices.
-
-    def choose(self, camera: str, action: str, config_key: str = "data") -> Dataset:
-        return dataclasses.replace(self, chosen_camera=camera, chosen_action=action, config_key=config_key)
+    index: Index
+    shards: Shards
+    notes: Sequence[str] = ()  # What is missing or odd.
+    record: SourceConfig = dataclasses.field(default_factory=SourceConfig)
+    tasks: Mapping[int, str] = dataclasses.field(default_factory=dict)  # Instructions that episodes give by number.
+    skip_damaged: bool = False
+    config_key: str = "data"  # Where messages tell the user to change the record.
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -67,7 +85,7 @@ class Dataset:
     @functools.cached_property
     def reserved(self) -> Bool[np.ndarray, " episodes"]:
         """Which episodes the dataset's own splits keep from training."""
-        return np.array([bool(_RESERVED_SPLIT.search(name)) for name in self.shard_splits])[self.index["shard"]]
+        return np.array([bool(_RESERVED_SPLIT.search(name)) for name in self.shards.splits])[self.index["shard"]]
 
     @functools.cached_property
     def first_steps(self) -> Int[np.ndarray, " episodes+1"]:
@@ -77,75 +95,128 @@ class Dataset:
     @functools.cached_property
     def fingerprint(self) -> str:
         """Names the content. A moved or copied dataset keeps it."""
-        return digest(self.ids.tobytes(), self.index["shard"].tobytes(), self.shard_splits)
+        return digest(self.ids.tobytes(), self.index["shard"].tobytes(), self.shards.splits)
 
     @functools.cached_property
-    def frame_tables(self) -> Arrays:
-        return {name.removeprefix("observation/"): table for name, table in self._group("frames/").items()}
-
-    @functools.cached_property
-    def fields(self) -> Arrays:
-        """The small tensors, each with a row for every step of the dataset."""
-        return self._group("field/")
+    def camera_names(self) -> list[str]:
+        return self.index.names("frames")
 
     @functools.cached_property
     def cameras(self) -> dict[str, tuple[int, int]]:
-        """Each camera's height and width in the first frame."""
-        first = next((episode for episode in self if len(episode)), None)
-        if first is None:
-            return {}
-        return {name: first.frames(name, [0]).shape[1:3] for name in self.frame_tables}
+        """Each camera's height and width in its first frame."""
+        firsts = {name: np.flatnonzero(self.filmed_by(name))[:1] for name in self.camera_names}
+        return {
+            name: next(frames.read_stored(self[episode], name, [0])).shape[:2]
+            for name, some in firsts.items()
+            for episode in some
+        }
+
+    def filmed_by(self, camera: str) -> Bool[np.ndarray, " episodes"]:
+        """Which episodes have frames of a camera. In a partial download some may not."""
+        return self.index[f"count/packets/{camera}" if frames.is_video(self, camera) else "length"] > 0
 
     @functools.cached_property
     def camera(self) -> str:
         """The camera to train on."""
-        name, candidates = self.chosen_camera.removeprefix("observation/"), list(self.frame_tables)
-        return self._choose("camera", [name] if name else [], candidates, candidates)[0]
+        if not self.camera_names:
+            raise UserError(f"{self.path} has no camera. Give a dataset that has one.")
+        if not self.record.camera and len(self.camera_names) > 1:
+            raise self.ask("camera", "has several cameras", self.camera_names)
+        return self.camera_named(self.record.camera or self.camera_names[0])
+
+    def camera_named(self, name: str) -> str:
+        """A camera's short name, from that or from its whole key in the files."""
+        if name not in self.camera_names and (name := frames.short_name(name)) not in self.camera_names:
+            raise self.ask("camera", f"has no camera named '{name}'", self.camera_names)
+        return name
+
+    @functools.cached_property
+    def bgr_cameras(self) -> list[str]:
+        """The cameras whose channels are stored in reverse."""
+        suspects = list(map(self.camera_named, split_names(self.record.bgr_cameras)))
+        # The script that corrects Open X-Embodiment's colours writes JPEG, so a copy in PNG has not been through it.
+        if suspects and not self.record.pixels and not frames.is_png(self, suspects[0]):
+            raise UserError(
+                f"{self.name} was released with red and blue swapped in {', '.join(suspects)}, and this copy may or "
+                f"may not have been corrected. `visuomotor inspect` shows its frames as stored. If they look wrong, "
+                f"set --config.{self.config_key}.pixels=raw; if right, --config.{self.config_key}.pixels=preprocessed."
+            )
+        return [] if self.record.pixels == "preprocessed" else suspects
+
+    @functools.cached_property
+    def fields(self) -> dict[str, int]:
+        """The small tensors, with their values per step."""
+        return {name: math.prod(self.index.shapes[f"field/{name}"][1:]) for name in self.index.names("field")}
 
     @property
     def action_candidates(self) -> list[str]:
-        return [name for name in self.fields if name.split("/")[0] in ("action", "actions")]
+        return [name for name in self.fields if re.match(r"actions?($|[/.])", name)]
 
     @functools.cached_property
-    def action_fields(self) -> list[str]:
-        """The fields that, side by side, are the action."""
-        names = [name.strip() for name in self.chosen_action.split(",") if name.strip()]
-        return self._choose("action", names, self.action_candidates, list(self.fields))
+    def action(self) -> str:
+        """The fields that, side by side, are the stored action."""
+        record, candidates = self.record, self.action_candidates
+        if record.action:
+            return ",".join(split_names(record.action))
+        if whole := [name for name in candidates if name in ("action", "actions")]:
+            return whole[0]
+        if record.has_layout:
+            return ",".join(filter(None, (getattr(record, part) for part in convention.PARTS)))
+        # An RLDS dict also holds flags and alternatives, while LeRobot's `action.*` columns are one action's parts.
+        if len(candidates) > 1 and self.format == "rlds":
+            raise self.ask("action", "has several action fields", [*candidates, NO_ACTION])
+        return ",".join(candidates) or NO_ACTION
+
+    @functools.cached_property
+    def action_selectors(self) -> list[Selector]:
+        return parse_selectors(None if self.action == NO_ACTION else self.action, self.fields)
 
     @property
     def action_dim(self) -> int:
-        return self.actions(slice(0)).shape[-1]
-
-    def actions(self, steps: slice | Int[np.ndarray, " steps"]) -> Float32[np.ndarray, "steps dim"]:
-        """The actions at steps counted from the start of the dataset."""
-        parts = [self.fields[name][steps] for name in self.action_fields]
-        flat = [part.reshape(len(part), np.prod(part.shape[1:], dtype=int)) for part in parts]
-        return np.concatenate(flat, axis=1, dtype=np.float32)
+        return width_of(self.action_selectors)
 
     @functools.cached_property
-    def _instructions(self) -> tuple[UInt8[np.ndarray, " bytes"], Int[np.ndarray, " episodes+1"]]:
-        for name in _INSTRUCTIONS:
-            if f"text/{name}" in self.index:
-                return self.index[f"text/{name}"], np.concatenate([[0], np.cumsum(self.index[f"text_size/{name}"])])
-        return np.zeros(0, np.uint8), np.zeros(len(self) + 1, int)
+    def layout(self) -> dict[str, list[Selector]]:
+        """The parts of the standard action that this robot has."""
+        texts = {part: getattr(self.record, part) for part in convention.PARTS}
+        return {part: parse_selectors(text, self.fields) for part, text in texts.items() if text}
 
-    def _group(self, prefix: str) -> Arrays:
-        return {name.removeprefix(prefix): array for name, array in self.index.items() if name.startswith(prefix)}
+    @property
+    def layout_widths(self) -> dict[str, int]:
+        return {part: width_of(selectors) for part, selectors in self.layout.items()}
 
-    def _choose(self, what: str, chosen: list[str], candidates: list[str], allowed: list[str]) -> list[str]:
-        unknown = [name for name in chosen if name not in allowed]
-        if not unknown and (chosen or len(candidates) == 1):
-            return chosen or candidates
-        if not allowed:
-            raise UserError(f"{self.path} has no field that could be the {what}. Give a dataset that has one.")
-        if unknown:
-            fault = f"has no {what} named '{unknown[0]}'"
-        else:
-            fault = f"has several {what} fields" if candidates else f"has no field named `{what}`, which scoring needs"
-        value = "NAME" if what == "camera" else "NAME[,NAME...]"
-        raise UserError(
-            f"{self.name} {fault}. The candidates are: {', '.join(candidates or allowed)}. Choose with "
-            f"--config.{self.config_key}.{what}={value}, or open_dataset(path, {what}=...) in Python."
+    @property
+    def dimension_mask(self) -> Bool[np.ndarray, " dim"]:
+        return convention.dimension_mask(self.layout_widths) if self.layout else np.ones(self.action_dim, bool)
+
+    def read_columns(self, selectors: Sequence[Selector], start: int, stop: int) -> Float32[np.ndarray, "steps dim"]:
+        """At steps counted from the start of the dataset."""
+        parts = [
+            self.index.rows(f"field/{field}", start, stop).reshape(stop - start, self.fields[field])[:, begin:end]
+            for field, begin, end in selectors
+        ]
+        return np.concatenate([np.zeros((stop - start, 0)), *parts], axis=1, dtype=np.float32)
+
+    def standard_actions(self, start: int, stop: int) -> Float32[np.ndarray, "steps dim"]:
+        """Of the episodes from `start` to `stop`, end to end. Without a layout in the record, these are as stored."""
+        steps = self.first_steps[[start, stop]].tolist()
+        if not self.layout:
+            return self.read_columns(self.action_selectors, *steps)
+        parts = {part: self.read_columns(selectors, *steps) for part, selectors in self.layout.items()}
+        return convention.to_standard(self.record, parts, self.lengths[start:stop])
+
+    def robot_actions(self, actions: Float[np.ndarray, "... dim"]) -> Float[np.ndarray, "... stored_dim"]:
+        """Standard actions as this robot takes them: its translation, rotation and gripper, side by side."""
+        if not self.layout:
+            return actions
+        parts = convention.from_standard(self.record, np.asarray(actions), self.layout_widths)
+        return np.concatenate(list(parts.values()), axis=-1)
+
+    def ask(self, key: str, fault: str, candidates: Sequence[str]) -> UserError:
+        value = "NAME" if key == "camera" else "NAME[,NAME...]"
+        return UserError(
+            f"{self.name} {fault}. The candidates are: {', '.join(candidates)}. Choose with "
+            f"--config.{self.config_key}.{key}={value}, or open_dataset(path, {key}=...) in Python."
         )
 
 
@@ -159,63 +230,59 @@ class Episode:
 
     @property
     def split(self) -> str:
-        return self.dataset.shard_splits[self._shard]
+        return self.dataset.shards.splits[self.shard]
 
     @property
     def instruction(self) -> str:
         """The first instruction that is not empty, or ''."""
-        text, starts = self.dataset._instructions
-        return text[starts[self.number] : starts[self.number + 1]].tobytes().decode(errors="replace")
+        index, chosen = self.dataset.index, self.dataset.record.text
+        if not chosen and "task" in index and (task := self.dataset.tasks.get(int(index["task"][self.number]))):
+            return task
+        name = chosen or next((name for name in _INSTRUCTIONS if f"text/{name}" in index), None)
+        return index.entry(f"text/{name}", self.number).tobytes().decode(errors="replace") if name else ""
 
     @property
     def actions(self) -> Float32[np.ndarray, "steps dim"]:
-        return self.dataset.actions(self._steps)
+        """As stored."""
+        return self.dataset.read_columns(self.dataset.action_selectors, *self.steps)
+
+    @property
+    def standard_actions(self) -> Float32[np.ndarray, "steps dim"]:
+        return self.dataset.standard_actions(self.number, self.number + 1)
+
+    @property
+    def action_mask(self) -> Bool[np.ndarray, "steps dim"]:
+        """Which standard actions are real."""
+        mask = np.tile(self.dataset.dimension_mask, (len(self), 1))
+        mask[-1:, :6] &= self.dataset.record.motion != "state"  # No state follows the last.
+        return mask
+
+    @property
+    def camera(self) -> str:
+        """The camera to train on. The record's `other_camera` takes half of the episodes."""
+        other = self.dataset.record.other_camera
+        return self.dataset.camera_named(other) if other and self.dataset.ids[self.number] % 2 else self.dataset.camera
 
     def field(self, name: str) -> Shaped[np.ndarray, "steps ..."]:
-        """A small tensor by its path in a step, such as `observation/state`."""
+        """A small tensor by its name in the files, such as `observation/state`."""
         if name not in self.dataset.fields:
             raise UserError(f"{self.dataset.name} has no field '{name}'. It has: {', '.join(self.dataset.fields)}.")
-        return self.dataset.fields[name][self._steps].copy()
+        return self.dataset.index.rows(f"field/{name}", *self.steps).copy()
 
     def frames(self, camera: str, steps: Iterable[int]) -> UInt8[np.ndarray, "steps height width 3"]:
         """RGB frames at their stored size."""
-        frames = list(self.read_frames(camera, steps))
-        if len({frame.shape for frame in frames}) > 1:
-            raise UserError(f"Frames of '{camera}' differ in size in {self._place}. Read them one at a time.")
-        return np.stack(frames) if frames else np.zeros((0, *self.dataset.cameras[camera], 3), np.uint8)
-
-    def read_frames(
-        self, camera: str, steps: Iterable[int], shrink_to: int = 0
-    ) -> Iterator[UInt8[np.ndarray, "height width 3"]]:
-        """Reads, verifies and decodes only the frames asked for. `images.decode` explains `shrink_to`."""
-        if camera not in self.dataset.frame_tables:
-            names = ", ".join(self.dataset.frame_tables)
-            raise UserError(f"{self.dataset.name} has no camera '{camera}'. It has: {names}.")
-        table = self.dataset.frame_tables[camera][self._steps]
-        with self.dataset.shards[self._shard].open("rb", buffering=0) as shard:
-            for step in steps:
-                if not -len(table) <= step < len(table):
-                    raise IndexError(f"Episode {self.number} has {len(table)} steps, so there is no step {step}.")
-                offset, size, crc = table[step].item()
-                data = os.pread(shard.fileno(), size, offset)
-                try:
-                    if google_crc32c.value(data) != crc:
-                        raise ValueError("it fails its checksum, so the shard is corrupt")
-                    frame = images.decode(data, shrink_to)
-                except ValueError as error:
-                    raise UserError(
-                        f"Cannot read frame {step} of '{camera}' in {self._place}: {error}. Replace this shard."
-                    ) from error
-                yield frame
+        camera = self.dataset.camera_named(camera)
+        read = frames.CACHE.read(self, camera, frames.checked_steps(self, steps))
+        if len({frame.shape for frame in read}) > 1:
+            place = f"episode {self.number} of {self.dataset.path}"
+            raise UserError(f"Frames of '{camera}' differ in size in {place}. Read them one at a time.")
+        return np.stack(read) if read else np.zeros((0, *self.dataset.cameras[camera], 3), np.uint8)
 
     @property
-    def _shard(self) -> int:
+    def shard(self) -> int:
         return int(self.dataset.index["shard"][self.number])
 
     @property
-    def _steps(self) -> slice:
-        return slice(*self.dataset.first_steps[self.number : self.number + 2])
-
-    @property
-    def _place(self) -> str:
-        return f"episode {self.number} ({self.dataset.shards[self._shard]})"
+    def steps(self) -> list[int]:
+        """Where it begins and ends among the dataset's steps."""
+        return self.dataset.first_steps[self.number : self.number + 2].tolist()

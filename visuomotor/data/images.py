@@ -1,12 +1,15 @@
 """Pixels: decoding, the one resize that training and inference share, and augmentation."""
 
 import struct
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import cv2
 import numpy as np
 import simplejpeg
 from jaxtyping import UInt8
+
+from visuomotor.errors import Damaged
 
 MAX_SIDE = 8192
 # Stored with runs and columns. Any change to what `resize` returns needs a new name.
@@ -23,21 +26,35 @@ def decode(data: bytes, shrink_to: int = 0) -> Image:
     """
     if data.startswith(b"\xff\xd8"):
         height, width = simplejpeg.decode_jpeg_header(data)[:2]
-        _check_size(height, width)
+        check_size(height, width)
         while shrink_to and min(height, width) >= 2 * shrink_to and height % 2 == width % 2 == 0:
             height, width = height // 2, width // 2
         return simplejpeg.decode_jpeg(data, min_height=height, min_width=width)
     if data.startswith(b"\x89PNG") and len(data) >= 24:
-        _check_size(*struct.unpack_from(">II", data, 16))
+        check_size(*struct.unpack_from(">II", data, 16))
         image = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION)
         if image is not None:
-            return cv2.cvtColor(image, cv2.COLOR_BGR2RGB)
+            return swap_red_and_blue(image)
     raise ValueError("it is not a valid JPEG or PNG")
 
 
-def _check_size(*sides: int) -> None:
+def verify(frames: Iterable[bytes], camera: str) -> None:
+    """Raises for the first frame that does not decode."""
+    for step, data in enumerate(frames):
+        try:
+            decode(data, shrink_to=1)
+        except ValueError as error:
+            raise Damaged(f"frame {step} of '{camera}' does not decode ({error})") from error
+
+
+def check_size(*sides: int) -> None:
     if max(sides) > MAX_SIDE:
         raise ValueError(f"it has a side of {max(sides):,} pixels, and the limit is {MAX_SIDE:,}")
+
+
+def swap_red_and_blue(image: Image) -> Image:
+    """In place."""
+    return cv2.cvtColor(image, cv2.COLOR_BGR2RGB, image)
 
 
 def encode_jpeg(image: Image, quality: int) -> bytes:

@@ -1,13 +1,18 @@
-"""Action scaling from the exact quantiles of training episodes."""
+"""Action scaling from the exact quantiles of training episodes, found in one pass with little memory."""
 
+import logging
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
 
-from visuomotor.data.dataset import Dataset
-from visuomotor.errors import UserError
+from visuomotor.data.clips import ClipSource
+from visuomotor.data.usable import action_passes, locate
+from visuomotor.errors import SKIP_HINT, UserError
 
+log = logging.getLogger(__name__)
+
+_TAIL = 0.01
 # Quantiles this much closer than the extremes mark a dimension that is nearly always at rest.
 _SPARSE_RATIO = 0.01
 
@@ -23,23 +28,73 @@ class ActionRange(NamedTuple):
         low, high = np.array(self.low), np.array(self.high)
         return np.clip((2 * actions - low - high) / np.where(high > low, high - low, np.inf), -1, 1)
 
+    def denormalize(self, values: Float[np.ndarray, "... dim"]) -> Float[np.ndarray, "... dim"]:
+        """A constant dimension gets its one value back."""
+        low, high = np.array(self.low), np.array(self.high)
+        return (values * (high - low) + low + high) / 2
 
-def action_range(dataset: Dataset, train: Int[np.ndarray, " episodes"]) -> ActionRange:
-    """The 1st and 99th percentiles, or the extremes in a sparse dimension. Refuses actions that are not finite."""
-    actions = dataset.actions(slice(None))
-    if len(bad := np.flatnonzero(~np.isfinite(actions).all(axis=1))):
-        episode = np.searchsorted(dataset.first_steps, bad[0], side="right") - 1
-        raise UserError(
-            f"The action at step {bad[0] - dataset.first_steps[episode]} of episode {episode} in {dataset.path} is NaN "
-            "or infinite. Repair or remove the episode, or choose other fields with --config.data.action."
-        )
-    actions = actions[np.repeat(np.isin(np.arange(len(dataset)), train), dataset.lengths)]
-    quantiles: np.ndarray = np.quantile(actions, [0, 0.01, 0.99, 1], axis=0)
-    least, low, high, most = quantiles
+
+class _Smallest:
+    """The smallest values of a stream: enough of them for one quantile."""
+
+    def __init__(self, total: int) -> None:
+        self._rank = _TAIL * (total - 1)
+        self._count, self._bound = min(int(self._rank) + 2, total), np.inf
+        self._kept: list[np.ndarray] = []
+
+    def add(self, values: Float[np.ndarray, " n"]) -> None:
+        self._kept.append(values[values < self._bound])
+        if sum(map(len, self._kept)) >= 2 * self._count:
+            self._kept = [np.partition(np.concatenate(self._kept), self._count - 1)[: self._count].copy()]
+            self._bound = self._kept[0][-1]
+
+    def least_and_quantile(self) -> tuple[float, float]:
+        ascending = np.sort(np.concatenate(self._kept))[: self._count]
+        return float(ascending[0]), float(np.interp(self._rank, np.arange(len(ascending)), ascending))
+
+
+def action_range(source: ClipSource, train: Int[np.ndarray, " episodes"]) -> ActionRange:
+    """The 1st and 99th percentiles of standard actions, or the extremes in a sparse dimension."""
+    dataset, windows = source.dataset, source.windows
+    if not len(present := dataset.dimension_mask):
+        return ActionRange([], [])
+    stops = np.minimum(windows.stop, dataset.lengths - (dataset.record.motion == "state"))
+    counts = np.zeros(len(dataset), int)
+    counts[train] = np.maximum(stops - windows.first, 0)[train]
+    tails = [(_Smallest(counts.sum()), _Smallest(counts.sum())) for _ in present]
+    for episodes, actions in action_passes(dataset):
+        _require_finite(source, episodes, actions)
+        before, counted = windows.first[episodes], counts[episodes]
+        runs = np.stack([before, counted, dataset.lengths[episodes] - before - counted], axis=1)
+        chosen = np.repeat(np.tile([False, True, False], len(episodes)), runs.ravel())
+        for values, (smallest, largest) in zip(actions.T, tails, strict=True):
+            smallest.add(values := values[chosen])
+            largest.add(-values)
+
+    (least, low), (most, high) = (
+        sign * np.array([pair[side].least_and_quantile() for pair in tails]).T for side, sign in enumerate((1, -1))
+    )
     if (least == most).all():
         raise UserError(
             f"The action of {dataset.name} never changes, so nothing can be scored against it. Choose other fields "
-            "with --config.data.action."
+            f"with --config.{dataset.config_key}.action, or `none`."
         )
     is_sparse = high - low <= _SPARSE_RATIO * (most - least)
-    return ActionRange(*np.where(is_sparse, quantiles[[0, 3]], quantiles[[1, 2]]).tolist())
+    for which, fate in [
+        (least == most, "never change"),
+        (is_sparse & (least < most), "are nearly always at rest, and are scaled by their extremes"),
+    ]:
+        if dims := np.flatnonzero(which & present).tolist():
+            log.warning(f"{dataset.name}: action dimensions {dims} {fate}.")
+    return ActionRange(np.where(is_sparse, least, low).tolist(), np.where(is_sparse, most, high).tolist())
+
+
+def _require_finite(source: ClipSource, episodes: range, actions: Float[np.ndarray, "steps dim"]) -> None:
+    if np.isfinite(actions).all():
+        return
+    owners, steps = locate(source.dataset, episodes, np.flatnonzero(~np.isfinite(actions).all(1)))
+    for row in np.flatnonzero((source.windows.first[owners] <= steps) & (steps < source.windows.stop[owners]))[:1]:
+        raise UserError(
+            f"The action at step {steps[row]} of episode {owners[row]} in {source.dataset.path} is NaN or infinite. "
+            f"Repair the episode, or choose other fields with --config.{source.dataset.config_key}.action. {SKIP_HINT}"
+        )

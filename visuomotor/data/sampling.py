@@ -7,7 +7,6 @@ from jaxtyping import Int, UInt64
 
 from visuomotor.data.clips import ClipSource, Picks
 
-BLOCK = 1024  # Each run of this many draws holds every source's exact share.
 _FEISTEL_ROUNDS = 6
 
 
@@ -39,17 +38,12 @@ def shuffled(positions: Int[np.ndarray, " n"], size: int, *seeds: int) -> Int[np
     return values.astype(np.int64)
 
 
-def block_counts(sizes: Sequence[int]) -> Int[np.ndarray, " sources"]:
-    """Draws of each source in a block: in proportion to its size, and at least one."""
-    edges = np.round(np.cumsum(sizes) / sum(sizes) * max(BLOCK - len(sizes), 0)).astype(int)
-    return 1 + np.diff(edges, prepend=0)
-
-
 class ClipPool:
     """Every clip of some episodes of one source, numbered."""
 
     def __init__(self, number: int, source: ClipSource, episodes: Int[np.ndarray, " episodes"]) -> None:
         self.number, self.episodes = number, episodes
+        self._first_steps = source.windows.first[episodes]
         self._starts = np.concatenate([[0], np.cumsum(source.clip_counts[episodes])])
 
     def __len__(self) -> int:
@@ -57,7 +51,11 @@ class ClipPool:
 
     def pick(self, clips: Int[np.ndarray, " n"]) -> Picks:
         within = np.searchsorted(self._starts, clips, side="right") - 1
-        return Picks(np.full(len(clips), self.number), self.episodes[within], clips - self._starts[within])
+        return Picks(
+            np.full(len(clips), self.number),
+            self.episodes[within],
+            self._first_steps[within] + clips - self._starts[within],
+        )
 
     def spread(self, most: int) -> Picks:
         """All the clips, or about `most` of them evenly spaced, among them some of the first three episodes."""
@@ -66,11 +64,16 @@ class ClipPool:
 
 
 class ClipSampler:
-    """Each source yields all its clips once before any repeats. With `one_source`, a batch never mixes sources."""
+    """Every block of `sum(counts)` draws has exactly `counts` from each source, in a fresh order.
 
-    def __init__(self, pools: Sequence[ClipPool], batch_size: int, seed: int, one_source: bool = False) -> None:
+    Each source yields all its clips once before any repeats. With `one_source`, a draw is a whole batch.
+    """
+
+    def __init__(
+        self, pools: Sequence[ClipPool], counts: Sequence[int], batch_size: int, seed: int, one_source: bool = False
+    ) -> None:
         self.pools, self.batch_size, self.seed, self.one_source = pools, batch_size, seed, one_source
-        self._counts = block_counts([len(pool) for pool in pools])
+        self._counts = np.array(counts)
 
     def __call__(self, n: int) -> Picks:
         rows = np.arange(self.batch_size)

@@ -1,80 +1,173 @@
 """Opens the datasets that a run names, under its data settings."""
 
 import dataclasses
+import logging
 import os
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from visuomotor.config import DataConfig
+from visuomotor.config import DataConfig, SourceChoices, SourceConfig
+from visuomotor.data import records
+from visuomotor.data.catalog import MIXTURES
 from visuomotor.data.clips import ClipSource
 from visuomotor.data.dataset import Dataset
-from visuomotor.data.formats import open_dataset
-from visuomotor.errors import UserError
-from visuomotor.files import PathLike
+from visuomotor.data.discovery import Found, find_datasets
+from visuomotor.data.opening import open_found, warned
+from visuomotor.errors import NotDownloaded, UserError
+from visuomotor.settings import stated
+from visuomotor.storage import PathLike
+
+log = logging.getLogger(__name__)
 
 Paths = PathLike | Sequence[PathLike]
 
 
-def open_sources(paths: Paths, config: DataConfig, frames: int) -> list[ClipSource]:
-    datasets = _open_named(paths)
-    if unknown := [name for name in config.sources if name not in datasets]:
-        given = ", ".join(datasets)
-        raise UserError(f"data.sources has settings for '{unknown[0]}', but the datasets given are: {given}.")
-    return [_source(dataset, config, frames, several=len(datasets) > 1) for dataset in datasets.values()]
+class Candidate(NamedTuple):
+    found: Found  # Its name is distinct, and can stand in a dotted key.
+    built_in: str  # The record that its name suggests.
+    in_root: bool  # Whether it was found among others, and not named by the user.
+
+    def look_up(self, table: Mapping[str, Any], default: Any) -> Any:
+        return table.get(self.found.name, table.get(self.built_in, default))
 
 
-def reopen_sources(paths: Paths, recorded: Mapping[str, Any], frames: int) -> list[ClipSource]:
-    """The sources whose `identity` was recorded, wherever they lie now."""
-    datasets = list(_open_named(paths).values())
+def open_sources(
+    paths: Paths, config: DataConfig, frames: int, workers: int = 0, recorded: Mapping[str, Any] | None = None
+) -> list[ClipSource]:
+    """A run that resumes gives its `recorded` identity, and keeps the records that it began with."""
+    bases = {source["content"]: SourceConfig(**source["record"]) for source in (recorded or {}).values()}
+    sources: list[ClipSource] = []
+    for candidate, weight, dataset in open_mixture(paths, config, workers, bases):
+        warned(dataset)
+        if twins := [other.dataset for other in sources if other.dataset.fingerprint == dataset.fingerprint]:
+            raise UserError(f"{twins[0].path} and {dataset.path} hold the same episodes. Give only one of them.")
+        source = ClipSource(dataset, _stride(dataset, config), frames, weight)
+        if fault := source.why_empty() if dataset.camera_names else f"{dataset.path} has no camera.":
+            _leave_out(candidate, fault)
+        else:
+            _ = dataset.action, dataset.bgr_cameras  # Raises now if either is ambiguous.
+            sources.append(source)
+    if not sources:
+        raise UserError("None of the datasets has a clip to train on.")
+    return sources
+
+
+def open_mixture(
+    paths: Paths, config: DataConfig, workers: int = 0, bases: Mapping[str, SourceConfig] | None = None
+) -> Iterator[tuple[Candidate, float, Dataset]]:
+    """Each dataset of the mixture, with its weight and under its record. `bases` has records by content."""
+    candidates = find_candidates(paths, config)
+    for candidate, weight in zip(candidates, _weights(candidates, config), strict=True):
+        if not weight:
+            continue
+        try:
+            dataset = open_found(candidate.found, config.skip_damaged, workers)
+        except NotDownloaded as error:
+            _leave_out(candidate, str(error))
+            continue
+        own = stated(candidate.look_up(config.sources, SourceConfig()))
+        key = f"data.sources.{dataset.name}" if own or len(candidates) > 1 else "data"
+        dataset, base = dataclasses.replace(dataset, config_key=key), (bases or {}).get(_content(dataset))
+        yield (
+            candidate,
+            weight,
+            records.describe(dataset, candidate.built_in, stated(config, SourceChoices) | own, base),
+        )
+
+
+def _leave_out(candidate: Candidate, fault: str) -> None:
+    if not candidate.in_root:
+        raise UserError(fault)
+    log.warning(f"{fault} It is left out.")
+
+
+def find_candidates(paths: Paths, config: DataConfig) -> list[Candidate]:
+    candidates: dict[str, Candidate] = {}
+    for found in map(find_datasets, [paths] if isinstance(paths, str | os.PathLike) else paths):
+        for one in found:
+            name = re.sub(r"[^\w-]", "_", one.name)
+            while name in candidates:
+                name += f"_{len(candidates) + 1}"
+            like = config.sources.get(name, SourceConfig()).like
+            candidates[name] = Candidate(one._replace(name=name), like or records.identify(one), len(found) > 1)
+    if not candidates:
+        raise UserError("No dataset was given. Give at least one path.")
+    return list(candidates.values())
+
+
+def _weights(candidates: Sequence[Candidate], config: DataConfig) -> list[float]:
+    """A mixture picks from a root folder. A dataset given by its own path is used unless its weight is 0."""
+    if config.mixture and config.mixture not in MIXTURES:
+        raise UserError(f"data.mixture is '{config.mixture}'. The named mixtures are: {', '.join(MIXTURES)}.")
+    named = MIXTURES.get(config.mixture, {})
+    known = {name for candidate in candidates for name in (candidate.found.name, candidate.built_in)}
+    for key, names in (("data.sources", config.sources), ("data.weights", config.weights)):
+        if unknown := [name for name in names if name not in known and name not in named]:
+            raise UserError(f"{key} has settings for '{unknown[0]}', but the datasets given are: {_names(candidates)}.")
+    if absent := [name for name in named if name not in known and config.weights.get(name) != 0]:
+        log.warning(f"{len(absent)} of the {len(named)} sources of {config.mixture} are missing: {', '.join(absent)}.")
+    picks = bool(named or any(config.weights.values()))
+    weights = [
+        one.look_up(config.weights, named.get(one.built_in, float(not (one.in_root and picks)))) for one in candidates
+    ]
+    if not any(weights):
+        raise UserError(f"The mixture has none of these datasets: {_names(candidates)}. Check data.mixture and --data.")
+    if unused := [candidate for candidate, weight in zip(candidates, weights, strict=True) if not weight]:
+        log.warning(f"Not in the mixture: {_names(unused)}. --config.data.weights.NAME=1 adds one.")
+    return weights
+
+
+def _names(candidates: Sequence[Candidate]) -> str:
+    return ", ".join(candidate.found.name for candidate in candidates)
+
+
+def _stride(dataset: Dataset, config: DataConfig) -> int:
+    if not config.stride_seconds:
+        return config.stride
+    if not dataset.record.rate_hz:
+        key = f"--config.{dataset.config_key}.rate_hz"
+        raise UserError(f"data.stride_seconds needs the step rate of {dataset.name}. Set {key}.")
+    return max(1, round(config.stride_seconds * dataset.record.rate_hz))
+
+
+def reopen_sources(
+    paths: Paths, recorded: Mapping[str, Any], names: Collection[str], config: DataConfig, frames: int
+) -> list[ClipSource]:
+    """The sources whose `identity` was recorded, wherever they lie now. In a root folder they go by their `names`."""
+    candidates = [one for one in find_candidates(paths, config) if not one.in_root or one.found.name in names]
+    datasets = [open_found(candidate.found, config.skip_damaged, workers=0) for candidate in candidates]
     expected, found = [source["content"] for source in recorded.values()], list(map(_content, datasets))
     if found != expected:
         raise UserError(f"This is not the data that the run was split on: it had {expected}, and this is {found}.")
     return [
-        ClipSource(dataset.choose(source["camera"], ",".join(source["action"])), source["stride"], frames)
+        ClipSource(
+            dataclasses.replace(dataset, record=SourceConfig(**source["record"])),
+            source["stride"],
+            frames,
+            source["weight"],
+        )
         for dataset, source in zip(datasets, recorded.values(), strict=True)
     ]
-
-
-def _open_named(paths: Paths) -> dict[str, Dataset]:
-    """Datasets under distinct names that can stand in a dotted key."""
-    datasets: dict[str, Dataset] = {}
-    for dataset in map(open_dataset, [paths] if isinstance(paths, str | os.PathLike) else paths):
-        if twins := [other for other in datasets.values() if other.fingerprint == dataset.fingerprint]:
-            raise UserError(f"{twins[0].path} and {dataset.path} hold the same episodes. Give only one of them.")
-        name = re.sub(r"[^\w-]", "_", dataset.name)
-        while name in datasets:
-            name += f"_{len(datasets) + 1}"
-        datasets[name] = dataclasses.replace(dataset, name=name)
-    if not datasets:
-        raise UserError("No dataset was given. Give at least one path.")
-    return datasets
 
 
 def _content(dataset: Dataset) -> str:
     return f"{len(dataset)} episodes, {dataset.fingerprint}"
 
 
-def _source(dataset: Dataset, config: DataConfig, frames: int, several: bool) -> ClipSource:
-    settings, stride = config.for_source(dataset.name), config.stride
-    key = f"data.sources.{dataset.name}" if several else "data"
-    dataset = dataset.choose(settings.camera, settings.action, key)
-    _ = dataset.camera, dataset.action_fields  # Raises now if either is ambiguous.
-    if config.stride_seconds:
-        if not settings.rate_hz:
-            raise UserError(f"data.stride_seconds needs the step rate of {dataset.name}. Set --config.{key}.rate_hz.")
-        stride = max(1, round(config.stride_seconds * settings.rate_hz))
-    return ClipSource(dataset, stride, frames)
-
-
 def identity(sources: Sequence[ClipSource]) -> dict[str, Any]:
     """What a run depends on in its sources, wherever they lie."""
+
+    def record(dataset: Dataset) -> dict[str, Any]:
+        pixels: Any = ("raw" if dataset.bgr_cameras else "preprocessed") if dataset.record.bgr_cameras else ""
+        return stated(dataclasses.replace(dataset.record, camera=dataset.camera, action=dataset.action, pixels=pixels))
+
     return {
         f"source_{number}": {
             "content": _content(source.dataset),
-            "camera": source.dataset.camera,
-            "action": source.dataset.action_fields,
+            "record": record(source.dataset),
             "stride": source.stride,
+            "weight": source.weight,
         }
         for number, source in enumerate(sources)
     }

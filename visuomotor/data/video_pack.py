@@ -10,7 +10,7 @@ import grain
 import numpy as np
 
 from visuomotor.data.dataset import Dataset
-from visuomotor.data.rlds_writer import Steps, write_rlds
+from visuomotor.data.formats.rlds_writer import Steps, write_rlds
 from visuomotor.files import digest
 
 _RATE = 25
@@ -23,14 +23,14 @@ def pack(dataset: Dataset, folder: Path, crf: int) -> None:
         stream = video.add_stream("libx264", _RATE, {"crf": str(crf), "preset": "slow", "forced-idr": "1"})
         stream.codec_context.height, stream.codec_context.width = dataset.cameras[dataset.camera]
         for episode in dataset:
-            for step, image in enumerate(episode.read_frames(dataset.camera, range(len(episode)))):
+            for step, image in enumerate(episode.frames(dataset.camera, range(len(episode)))):
                 frame = av.VideoFrame.from_ndarray(image, "rgb24")
                 if step == 0:  # So that an episode can be decoded alone.
                     frame.pict_type = av.video.frame.PictureType.I
                 video.mux(stream.encode(frame))
         video.mux(stream.encode())
     instructions = [episode.instruction for episode in dataset]
-    actions = dataset.actions(slice(None))
+    actions = np.concatenate([episode.actions for episode in dataset])
     np.savez_compressed(folder / "steps.npz", starts=dataset.first_steps, actions=actions, instructions=instructions)
 
 

@@ -8,12 +8,14 @@ from pathlib import Path
 
 import jinja2
 import numpy as np
-from jaxtyping import UInt8
+from jaxtyping import Float, UInt8
 from matplotlib.figure import Figure
 
 from visuomotor.data.images import encode_jpeg
 from visuomotor.files import write_text
 from visuomotor.report.table import Table
+
+_HISTOGRAMS_PER_ROW = 7
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +53,39 @@ def plots(panels: Sequence[Plot], caption: str) -> Picture:
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
         axes.legend(frameon=False, fontsize=9)
+    return _drawn(figure, caption)
+
+
+def histograms(values: Mapping[str, Float[np.ndarray, " n"]], caption: str) -> Picture:
+    """Drawn as bare outlines, since Matplotlib takes a tenth of a second to lay out each set of axes."""
+    columns = min(len(values), _HISTOGRAMS_PER_ROW)
+    rows = -(-len(values) // columns)
+    figure = Figure(figsize=(1.55 * columns, 1.3 * rows))
+    axes = figure.add_axes((0, 0, 1, 1), xlim=(0, columns), ylim=(-rows, 0))
+    axes.set_axis_off()
+    for number, (name, sample) in enumerate(values.items()):
+        left, bottom = number % columns + 0.06, -(number // columns) - 0.8
+        low, high = (sample.min(), sample.max()) if len(sample) else (0, 0)
+        heights = np.log1p(np.histogram((sample - np.float64(low)) / (high - low or 1), 40, (0, 1))[0])
+        axes.stairs(
+            bottom + 0.6 * heights / max(heights.max(), 1),
+            left + np.linspace(0, 0.88, 41),
+            baseline=bottom,
+            fill=True,
+            color="C0",
+        )
+        axes.text(left + 0.44, bottom + 0.65, name, ha="center", size=9)
+        axes.text(
+            left + 0.44,
+            bottom - 0.13,
+            f"{low:.3g} to {high:.3g}" if high > low else f"always {low:.3g}",
+            ha="center",
+            size=8,
+        )
+    return _drawn(figure, caption)
+
+
+def _drawn(figure: Figure, caption: str) -> Picture:
     figure.savefig(buffer := io.BytesIO(), format="svg", metadata=dict.fromkeys(["Date", "Creator", "Type", "Format"]))
     return Picture(_uri("svg+xml", buffer.getvalue()), caption)
 

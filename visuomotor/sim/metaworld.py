@@ -14,10 +14,10 @@ import grain
 import numpy as np
 from jaxtyping import Float, UInt8
 
-from visuomotor.data.rlds_writer import Steps, write_rlds
+from visuomotor.data.formats.rlds_writer import Steps, write_rlds
 from visuomotor.errors import UserError
-from visuomotor.files import PathLike
 from visuomotor.sim.recording import Recording
+from visuomotor.storage import PathLike
 
 NOISE_MEMORY = 0.9  # Correlation of the action noise between neighbouring steps.
 STEPS_AFTER_SUCCESS = 12

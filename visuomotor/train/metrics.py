@@ -3,11 +3,14 @@
 import contextlib
 import json
 import os
-from collections.abc import Callable, Iterator
+import tempfile
+import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from visuomotor.files import write_text
+from visuomotor.storage import copy_files, is_remote, list_files
 
 Row = dict[str, Any]
 
@@ -21,22 +24,36 @@ def read_metrics(folder: Path) -> list[Row]:
     return rows
 
 
+class MetricsWriter:
+    def __init__(self, folder: Path, target: Path, events: Any) -> None:
+        self._folder, self._target, self._events, self._lock = folder, target, events, threading.Lock()
+
+    def write(self, row: Row) -> None:
+        with (self._folder / "metrics.jsonl").open("a", encoding="utf-8") as lines:
+            lines.write(json.dumps(row) + "\n")
+        for name, value in row.items():
+            if isinstance(value, float):
+                self._events.add_scalar(name, value, row["step"])
+
+    def send(self) -> None:
+        """A bucket's files cannot be appended to, so they are replaced with copies of the local ones."""
+        if is_remote(self._target):
+            with self._lock, tempfile.TemporaryDirectory(prefix="visuomotor-") as still:
+                copy_files(self._folder, Path(still), names := list(list_files(self._folder)))
+                copy_files(Path(still), self._target, names)
+
+
 @contextlib.contextmanager
-def metrics_writer(folder: Path, step: int) -> Iterator[Callable[[Row], None]]:
+def metrics_writer(target: Path, step: int) -> Iterator[MetricsWriter]:
     """Continues the log after `step`. Later rows are dropped, since those steps are about to be run again."""
     from tensorboardX import SummaryWriter
 
-    path = folder / "metrics.jsonl"
-    write_text(path, "".join(json.dumps(row) + "\n" for row in read_metrics(folder) if row["step"] <= step))
-    events = SummaryWriter(
-        str(folder / "tensorboard"), purge_step=step + 1, flush_secs=5, filename_suffix=f".{os.getpid()}.{step}"
-    )
-    with events, path.open("a", encoding="utf-8", buffering=1) as lines:
-
-        def write(row: Row) -> None:
-            lines.write(json.dumps(row) + "\n")
-            for name, value in row.items():
-                if isinstance(value, float):
-                    events.add_scalar(name, value, row["step"])
-
-        yield write
+    with tempfile.TemporaryDirectory(prefix="visuomotor-") as scratch:
+        folder, rows = Path(scratch) if is_remote(target) else target, read_metrics(target)
+        write_text(folder / "metrics.jsonl", "".join(json.dumps(row) + "\n" for row in rows if row["step"] <= step))
+        suffix = f".{os.getpid()}.{step}"
+        with SummaryWriter(
+            str(folder / "tensorboard"), purge_step=step + 1, flush_secs=5, filename_suffix=suffix
+        ) as events:
+            yield (writer := MetricsWriter(folder, target, events))
+        writer.send()

@@ -1,17 +1,21 @@
 """Reads a run folder. docs/runs.md describes the format."""
 
 import dataclasses
+import io
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from visuomotor.data.clips import ClipSource
 from visuomotor.data.splits import Split
 from visuomotor.errors import UserError
-from visuomotor.files import PathLike, local_path, read_json
+from visuomotor.files import read_json
+from visuomotor.storage import PathLike, any_path, reaching
 from visuomotor.train import checkpoints
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _REQUIRED = {"format_version", "id", "config", "inputs", "data", "stages"}
 
 
@@ -53,27 +57,56 @@ class Run:
             raise UserError(f"{self.path} has no checkpoint yet. Run its `visuomotor train` command first.")
         return saved.popitem()
 
+    def unfinished(self) -> str:
+        """A sentence that says so, or ''."""
+        step, stop = self.latest()[1], self.spans[-1].stop
+        return f"The run is unfinished: these are the weights of step {step:,} of {stop:,}." if step < stop else ""
+
     def splits(self) -> list[Split]:
-        with np.load(self.path / "episodes.npz") as table:
-            return [Split(table[f"train_{n}"], table[f"held_out_{n}"]) for n in range(len(self.record["data"]))]
+        table = self._episodes()
+        return [Split(table[f"train_{n}"], table[f"held_out_{n}"]) for n in range(len(self.record["data"]))]
 
     def trained_ids(self) -> np.ndarray:
         """The episodes that these weights have seen, in this run or in those that it started from."""
-        with np.load(self.path / "episodes.npz") as table:
-            return table["trained_ids"]
+        return self._episodes()["trained_ids"]
+
+    def block(self, sources: Sequence[ClipSource]) -> list[int]:
+        """Each source's draws in a block. Format 1 stored none: it shared out 1,024 by clips, after one for each."""
+        if "block" in self.record:
+            return self.record["block"]
+        sizes = [source.clip_counts[split.train].sum() for source, split in zip(sources, self.splits(), strict=True)]
+        edges = np.round(np.cumsum(sizes) / sum(sizes) * max(1024 - len(sizes), 0)).astype(int)
+        return (1 + np.diff(edges, prepend=0)).tolist()
+
+    def _episodes(self) -> Any:
+        return np.load(io.BytesIO((self.path / "episodes.npz").read_bytes()))
 
 
 def open_run(workdir: PathLike) -> Run:
-    path = local_path(workdir)
-    if not (path / "run.json").is_file():
-        raise UserError(f"{path} is not a run folder: it has no run.json. Give the --workdir of a `visuomotor train`.")
-    record = read_json(path / "run.json")
-    if (version := record.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+    path = any_path(workdir)
+    with reaching(path):
+        if not (path / "run.json").is_file():
+            raise UserError(
+                f"{path} is not a run folder: it has no run.json. Give the --workdir of a `visuomotor train`."
+            )
+        record = read_json(path / "run.json")
+    if (version := record.get("format_version", FORMAT_VERSION)) not in (1, FORMAT_VERSION):
         raise UserError(
-            f"{path} has run format {version}, and this release reads {FORMAT_VERSION}. Upgrade visuomotor."
+            f"{path} has run format {version}, and this release reads up to {FORMAT_VERSION}. Upgrade visuomotor."
         )
     if missing := _REQUIRED - set(record):
         raise UserError(
             f"{path / 'run.json'} lacks {', '.join(sorted(missing))}. Choose a workdir that visuomotor made."
         )
-    return Run(path, record)
+    return Run(path, _from_format_1(record) if version == 1 else record)
+
+
+def _from_format_1(record: dict[str, Any]) -> dict[str, Any]:
+    """Its sources had no records: one camera, and some fields as the action, all taken as stored."""
+
+    def source(old: dict[str, Any]) -> dict[str, Any]:
+        own = {"camera": old["camera"], "action": ",".join(old["action"])}
+        return {"content": old["content"], "record": own, "stride": old["stride"], "weight": 1.0}
+
+    sources = {name: source(old) for name, old in record["inputs"]["data"].items()}
+    return record | {"format_version": FORMAT_VERSION, "inputs": record["inputs"] | {"data": sources}}

@@ -5,6 +5,7 @@ import dataclasses
 import logging
 import uuid
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,16 @@ import numpy as np
 
 from visuomotor.config import TrainConfig
 from visuomotor.data.clips import ClipSource
+from visuomotor.data.mixture import block_counts, mixture_table, source_shares
 from visuomotor.data.normalization import action_range
 from visuomotor.data.sources import identity
-from visuomotor.data.splits import split_episodes
+from visuomotor.data.splits import Split, split_episodes, subset
 from visuomotor.errors import UserError
 from visuomotor.settings import validate
 from visuomotor.train import workdir
+from visuomotor.train.lease import locked
 from visuomotor.train.run_folder import FORMAT_VERSION, Run, Span, open_run
+from visuomotor.workers import worker_count
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +56,7 @@ def writable_run(
 ) -> Iterator[Run]:
     """Starts or continues a run, and holds its lock. `inputs` names, by content, what else the weights depend on."""
     for source in sources:
-        if path.is_relative_to(source.dataset.root):
+        if f"{path}/".startswith(f"{source.dataset.root}/"):
             raise UserError(f"The workdir {path} is inside the dataset {source.dataset.root}. Choose one outside it.")
     inputs = inputs | {"data": identity(sources)}
     inputs["init_from"] = f"{parent.record['id']} at step {parent.latest()[1]}" if parent else ""
@@ -62,24 +66,33 @@ def writable_run(
         "stages": [span._asdict() for span in spans],
         "data": [{"name": source.dataset.name, "path": str(source.dataset.path)} for source in sources],
     }
-    with workdir.locked(path):
+    with locked(path):
         if before := resumable_run(path, config):
-            taken = ["init_from"] if config.init_from and not parent else []
-            workdir.require_same(path, before.record["inputs"], inputs, taken)
+            # A source's rate matters only through its stride.
+            free = [f"data.{name}.record.rate_hz" for name in inputs["data"]]
+            free += ["init_from"] if config.init_from and not parent else []
+            workdir.require_same(path, before.record["inputs"], inputs, free)
             run = Run(path, before.record | record)
             workdir.continue_run(before, run)
         else:
             inherited = parent.trained_ids() if parent else np.zeros(0, np.uint64)
-            splits = split_episodes(sources, config.data.held_out_fraction, config.data.fold, inherited)
-            datasets = [(source.dataset, split.train) for source, split in zip(sources, splits, strict=True)]
-            ranges = [action_range(dataset, train)._asdict() for dataset, train in datasets]
-            run = Run(path, record | {"id": uuid.uuid4().hex, "inputs": inputs, "action_ranges": ranges})
-            trained = np.concatenate([inherited, *(dataset.ids[train] for dataset, train in datasets)])
-            workdir.begin_run(run, splits, np.unique(trained))
-        for source, split in zip(sources, run.splits(), strict=True):
-            log.info(
-                f"{source.dataset.name}: {len(split.train):,} training episodes "
-                f"({source.clip_counts[split.train].sum():,} clips), {len(split.held_out):,} held out; "
-                f"camera {source.dataset.camera}, stride {source.stride}."
-            )
+            splits, decided = plan_data(sources, config, inherited)
+            run = Run(path, record | decided | {"id": uuid.uuid4().hex, "inputs": inputs})
+            trained = [source.dataset.ids[split.train] for source, split in zip(sources, splits, strict=True)]
+            workdir.begin_run(run, splits, np.unique(np.concatenate([inherited, *trained])))
+        log.info(mixture_table(sources, run.splits(), run.block(sources)).as_text())
         yield run
+
+
+def plan_data(
+    sources: Sequence[ClipSource], config: TrainConfig, inherited: np.ndarray
+) -> tuple[list[Split], dict[str, Any]]:
+    """What is decided once, when a run begins: its episodes, its sources' shares, and their action ranges."""
+    data = config.data
+    splits = split_episodes(sources, data.held_out_fraction, data.fold, inherited)
+    shares = source_shares(sources, splits, data)
+    if data.max_clips:
+        splits = subset(sources, splits, shares, data.max_clips, data.subset_seed)
+    with ThreadPoolExecutor(worker_count(config.workers)) as pool:
+        ranges = [found._asdict() for found in pool.map(action_range, sources, [split.train for split in splits])]
+    return splits, {"block": block_counts(shares).tolist(), "action_ranges": ranges}

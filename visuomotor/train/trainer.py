@@ -12,10 +12,11 @@ from clu import parameter_overview
 from jax.sharding import Mesh
 
 from visuomotor.config import OptimizerConfig, TrainConfig
-from visuomotor.data.loader import prefetched
+from visuomotor.data.loader import batches_at_once, prefetched
 from visuomotor.errors import UserError
 from visuomotor.progress import progress
 from visuomotor.train import checkpoints
+from visuomotor.train.lease import require_held
 from visuomotor.train.mesh import batch_sharding
 from visuomotor.train.metrics import metrics_writer
 from visuomotor.train.run_folder import Run, Span
@@ -32,6 +33,7 @@ class Stage:
     batch: Callable[[int], Tree]  # Batch n of this stage, as NumPy arrays.
     # Called on the task's fresh (params, state) when the stage first starts: to load weights or measure the data.
     prepare: Callable[[Tree, Tree], tuple[Tree, Tree]] = lambda params, state: (params, state)
+    is_remote: bool = False  # Whether batches come from a bucket.
 
 
 def train_stages(run: Run, stages: list[Stage], config: TrainConfig, mesh: Mesh) -> None:
@@ -58,16 +60,21 @@ def _train(run: Run, stage: Stage, config: TrainConfig, mesh: Mesh, key: jax.Arr
     def on_device(n: int) -> Tree:
         return jax.device_put(stage.batch(n), batch_sharding(mesh))
 
-    loader = prefetched(on_device, range(begin - span.start, span.steps), config.workers)
+    def before_commit() -> None:
+        require_held(run.path)
+        log_book.send()
+
+    threads = batches_at_once(config.workers, config.batch_size, stage.is_remote)
+    loader = prefetched(on_device, range(begin - span.start, span.steps), threads)
     with (
-        checkpoints.open_manager(folder) as manager,
-        metrics_writer(run.path, begin) as write,
+        metrics_writer(run.path, begin) as log_book,
+        checkpoints.saver(folder, before_commit) as save,
         contextlib.closing(loader.__iter__()) as batches,
         progress(f"Stage {span.name}", span.steps, "steps", done=begin - span.start) as advance,
     ):
         # Weights from another run are saved at once, so that this run no longer needs that one.
         if saved is None and (span.steps == 0 or (config.init_from and span.start == 0)):
-            checkpoints.save(manager, begin, train)
+            save(begin, train)
         clock, previous = _Clock(begin), None
         for step in range(begin + 1, span.stop + 1):
             batch = clock.wait_for(batches.__next__)
@@ -80,9 +87,9 @@ def _train(run: Run, stage: Stage, config: TrainConfig, mesh: Mesh, key: jax.Arr
             if logs or saves:
                 values = _finite(metrics, step)
                 if logs:
-                    write({"step": step, "stage": span.name, **values, **clock.lap(step)})
+                    log_book.write({"step": step, "stage": span.name, **values, **clock.lap(step)})
                 if saves:
-                    checkpoints.save(manager, step, train)
+                    save(step, train)
                 note = f"loss {values['loss']:.4f}"
             advance(1, note)
 

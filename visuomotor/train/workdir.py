@@ -1,21 +1,19 @@
 """Takes a workdir for writing: starts a run in it, or checks that the run there is the one asked for."""
 
-import contextlib
 import itertools
 import logging
-import shutil
-import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import filelock
 import numpy as np
 
 from visuomotor.data.splits import Split
 from visuomotor.errors import UserError
-from visuomotor.files import staged, write_json
+from visuomotor.files import read_json, staged, write_json
 from visuomotor.settings import differences
+from visuomotor.storage import copy_files, list_files, remove_folder
+from visuomotor.train import checkpoints
 from visuomotor.train.metrics import read_metrics
 from visuomotor.train.run_folder import Run, open_run
 
@@ -23,17 +21,6 @@ log = logging.getLogger(__name__)
 
 _RESULTS = ("eval.json", "report.html")
 _OUTPUTS = ("checkpoints", "backbone", "episodes.npz", "metrics.jsonl", "tensorboard", *_RESULTS)
-
-
-@contextlib.contextmanager
-def locked(path: Path) -> Iterator[None]:
-    path.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = filelock.FileLock(path / ".lock", blocking=False).acquire()
-    except filelock.Timeout as error:
-        raise UserError(f"Another job is writing to {path}. Wait for it, or choose another workdir.") from error
-    with lock:
-        yield
 
 
 def started_run(path: Path) -> Run | None:
@@ -55,7 +42,7 @@ def require_same(path: Path, old: Mapping[str, Any], new: Mapping[str, Any], may
 
 def begin_run(run: Run, splits: Sequence[Split], trained_ids: np.ndarray) -> None:
     write_json(run.path / "run.json", run.record)  # First, so that the folder is known as ours after a kill.
-    shutil.rmtree(run.backbone, ignore_errors=True)
+    remove_folder(run.backbone, "config.json")
     episodes = {f"{side}_{n}": part for n, split in enumerate(splits) for side, part in split._asdict().items()}
     with staged(run.path / "episodes.npz") as draft, draft.open("wb") as file:
         np.savez(file, allow_pickle=False, trained_ids=trained_ids, **episodes)
@@ -78,16 +65,16 @@ def continue_run(before: Run, run: Run) -> None:
         log.warning(f"The later stages start again. The run as it was is now in {_archive(run.path)}.")
         for result in _RESULTS:
             (run.path / result).unlink(missing_ok=True)
-        for folder in reversed(outdated):  # Renamed first, so that a kill cannot leave half a checkpoint in use.
-            shutil.rmtree(folder.rename(folder.with_name(f".removed-{uuid.uuid4().hex}")))
+        for folder in reversed(outdated):
+            checkpoints.remove_stage(folder)
     write_json(run.path / "run.json", run.record)
 
 
 def _archive(path: Path) -> Path:
-    """A whole copy of the run, which loads and evaluates like any other."""
-    target = next(t for number in itertools.count(1) if not (t := path / "superseded" / str(number)).exists())
-    with staged(target, exclusive=True) as draft:
-        draft.mkdir()
-        for entry in (path / name for name in ("run.json", *_OUTPUTS) if (path / name).exists()):
-            (shutil.copytree if entry.is_dir() else shutil.copy)(entry, draft / entry.name)
+    """A whole copy of the run, which loads and evaluates like any other once it has its run.json."""
+    numbered = (path / "superseded" / str(number) for number in itertools.count(1))
+    target = next(folder for folder in numbered if not (folder / "run.json").exists())
+    remove_folder(target)
+    copy_files(path, target, [name for name in list_files(path) if name.split("/")[0] in _OUTPUTS])
+    write_json(target / "run.json", read_json(path / "run.json"))
     return target

@@ -1,9 +1,8 @@
 """The one pass over a shard that finds each frame's bytes and decodes the small fields."""
 
-import collections
-import hashlib
 import math
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,29 +12,34 @@ from google.protobuf.message import DecodeError
 from jaxtyping import Shaped
 from tensorflow_datasets.proto import tf_example_pb2
 
-from visuomotor.data import tfrecord
-from visuomotor.data.index import FRAME, Arrays
-from visuomotor.data.rlds_schema import Schema, Tensor
-from visuomotor.errors import UserError
+from visuomotor.data import images
+from visuomotor.data.formats import array_record, tfrecord
+from visuomotor.data.formats.rlds_schema import Schema, Tensor
+from visuomotor.data.index import FRAME, Arrays, ragged
+from visuomotor.data.indexing import content_hash
+from visuomotor.errors import Damaged
 
 
-def scan_shard(path: Path, schema: Schema) -> Arrays:
-    """The index arrays of one shard; `index.py` lists them. A shard without records has none."""
-    pieces = collections.defaultdict(list)
-    for number, (offset, record) in enumerate(tfrecord.read_records(path)):
+def scan_shard(path: Path, schema: Schema, verify: bool = False) -> Iterator[Arrays | Damaged]:
+    """The index arrays of each episode; `index.py` lists them."""
+    records: Any = array_record.read_records(path) if ".array_record" in path.name else tfrecord.read_records(path)
+    for number, item in enumerate(records):
+        if isinstance(item, Damaged):
+            yield item
+            continue
+        offset, record, *chunk = item
         try:
-            episode = _scan_episode(record, offset, schema)
-        except (DecodeError, ValueError, TypeError, zlib.error) as error:
-            raise UserError(
+            yield _scan_episode(record, offset, schema, verify) | ({"chunk": np.array(chunk)} if chunk else {})
+        except Damaged as error:
+            yield Damaged(f"Record {number} of {path} is damaged: {error}.")
+        except (DecodeError, ValueError, TypeError, OverflowError, zlib.error) as error:
+            yield Damaged(
                 f"Record {number} of {path} does not match features.json: {error}. "
                 "Use the features.json that came with these shards."
-            ) from error
-        for name, array in episode.items():
-            pieces[name].append(array)
-    return {name: np.concatenate(arrays) for name, arrays in pieces.items()}
+            )
 
 
-def _scan_episode(record: bytes, offset: int, schema: Schema) -> Arrays:
+def _scan_episode(record: bytes, offset: int, schema: Schema, verify: bool) -> Arrays:
     features = tf_example_pb2.Example.FromString(record).features.feature
 
     def feature(name: str) -> Any:
@@ -48,25 +52,28 @@ def _scan_episode(record: bytes, offset: int, schema: Schema) -> Arrays:
     lengths = {name: len(array) for name, array in (frames | fields).items()}
     if len(set(lengths.values())) != 1:
         raise ValueError(f"its fields do not have one number of steps: {lengths}")
+    for name in schema.cameras if verify else ():
+        images.verify(feature(name).bytes_list.value, name)
 
-    # The id comes from content alone, so a copy of an episode has the same one in any shard or split.
-    content = hashlib.blake2b(digest_size=8)
-    for array in [*(table[column] for table in frames.values() for column in ("size", "crc")), *fields.values()]:
-        content.update(array.tobytes())
-
-    arrays: Arrays = {"id": np.frombuffer(content.digest(), "<u8"), "length": np.array([max(lengths.values())])}
-    arrays |= {f"frames/{name}": table for name, table in frames.items()}
+    content = [*(table[column] for table in frames.values() for column in ("size", "crc")), *fields.values()]
+    arrays: Arrays = {"id": content_hash(content), "length": np.array([max(lengths.values())])}
+    arrays |= {f"frames/{name.removeprefix('observation/')}": table for name, table in frames.items()}
     arrays |= {f"field/{name}": values for name, values in fields.items()}
+    for name in schema.flags:
+        values = [*features[name].int64_list.value, *features[name].float_list.value, np.nan]
+        arrays[f"episode/{name}"] = np.array(values[:1], np.float64)
     for name in schema.texts:
-        text = next((value for value in feature(name).bytes_list.value if value), b"")
-        arrays |= {f"text/{name}": np.frombuffer(text, np.uint8), f"text_size/{name}": np.array([len(text)])}
+        arrays |= ragged(f"text/{name}", next((value for value in feature(name).bytes_list.value if value), b""))
+    for name, tensor in schema.coded_texts.items():
+        codes: Any = next((step[step > 0] for step in _decode_tensor(feature(name), name, tensor) if step.any()), [])
+        arrays |= ragged(f"text/{name}", "".join(map(chr, codes)).encode())
     return arrays
 
 
-def _locate(images: Any, record: bytes, record_offset: int) -> Shaped[np.ndarray, " steps"]:
+def _locate(encoded: Any, record: bytes, record_offset: int) -> Shaped[np.ndarray, " steps"]:
     """Where each encoded image lies in the file. Any occurrence of its bytes will do."""
     rows, end = [], 0
-    for image in images:
+    for image in encoded:
         # Within a list, one tag byte and a varint length separate neighbours.
         start = end + 1 + max(1, math.ceil(len(image).bit_length() / 7))
         if not record.startswith(image, start):

@@ -12,10 +12,12 @@ import numpy as np
 import tensorflow_datasets as tfds
 from tensorflow_datasets.proto import tf_example_pb2
 
-from visuomotor.data import images, tfrecord
+from visuomotor.data import images
+from visuomotor.data.formats import tfrecord
 from visuomotor.errors import UserError
-from visuomotor.files import PathLike, digest, local_path, staged, write_json
+from visuomotor.files import digest, staged, write_json
 from visuomotor.progress import progress
+from visuomotor.storage import PathLike, local_path
 
 VERSION = "1.0.0"
 
