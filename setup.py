@@ -53,9 +53,12 @@ setup(
         "universal-pathlib>=0.3.4",
     ],
     extras_require={
+        "cuda": ["jax[cuda13]"],
         "s3": ["s3fs>=2025.9"],  # An extra, because it pins botocore.
         "sim": ["metaworld>=3.1.2,<4"],
-        "test": ["gcp-storage-emulator", "hypothesis", "pillow", "pytest", "pytest-xdist"],
+        "tpu": ["jax[tpu]"],
+        "wandb": ["wandb>=0.22"],
+        "test": ["gcp-storage-emulator", "hypothesis", "pillow", "pytest", "pytest-xdist", "wandb>=0.22"],
         "lint": ["import-linter", "mypy", "ruff"],
         "parity": ["pillow", "pytest", "tensorflow-cpu", "transformers"],
     },
