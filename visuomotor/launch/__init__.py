@@ -1,0 +1,1 @@
+"""Runs `visuomotor train` on Cloud TPU VMs, GKE and Slurm. docs/launch.md is the manual."""
