@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PEERS := .venv-parity/bin
-SOURCES := visuomotor terra_jax configs tests benchmarks setup.py
+SOURCES := visuomotor terra_jax configs launch tests benchmarks setup.py
 
 .PHONY: install demo test lint parity lock sample
 .DELETE_ON_ERROR:

@@ -3,7 +3,7 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 CODE = find_packages(include=["visuomotor*", "terra_jax*"])
-# configs/ installs under a name of our own, so that it cannot shadow a user's `configs`.
+# configs/ and launch/ install under names of our own, so that they cannot shadow a user's packages.
 PRESETS = ["visuomotor_configs", *(f"visuomotor_configs.{name}" for name in find_packages("configs"))]
 
 setup(
@@ -14,9 +14,13 @@ setup(
     long_description_content_type="text/markdown",
     license="MIT",
     python_requires=">=3.11",
-    packages=CODE + PRESETS,
-    package_dir={"visuomotor_configs": "configs"},
-    package_data={"visuomotor": ["py.typed", "report/*.html", "sim/sample/*"], "terra_jax": ["py.typed"]},
+    packages=[*CODE, *PRESETS, "visuomotor_launch"],
+    package_dir={"visuomotor_configs": "configs", "visuomotor_launch": "launch"},
+    package_data={
+        "visuomotor": ["py.typed", "report/*.html", "sim/sample/*"],
+        "visuomotor_launch": ["*.sh", "Dockerfile"],
+        "terra_jax": ["py.typed"],
+    },
     install_requires=[
         "array-record>=0.8",
         "av>=18",

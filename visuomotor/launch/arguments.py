@@ -16,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         sub.add_argument("--devices", required=True, metavar="CHIP-COUNT", help=devices)
         sub.add_argument("--name", help="of the job (default: made from the workdir)")
         sub.add_argument("--max-restarts", type=int, default=50, metavar="N", help="(default: %(default)s)")
+        sub.add_argument("--grace", type=int, default=300, metavar="SECONDS", help="for a save (default: %(default)s)")
         sub.add_argument("--flag", action="append", default=[], dest="flags", metavar="FLAG", help=tool)
         sub.add_argument("--dry-run", action="store_true", help="print what would run, and contact nothing")
         return sub
@@ -31,9 +32,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         cloud.add_argument("--project", help="(default: gcloud's)")
         cloud.add_argument("--slices", type=int, default=1, metavar="N", help="(default: %(default)s)")
     tpu.add_argument("--spot", action="store_true", help="ask for Spot VMs")
+    sent = "a variable to copy to the hosts, such as WANDB_API_KEY; repeatable"
+    tpu.add_argument("--env", action="append", default=[], dest="passed", metavar="NAME", help=sent)
     gke.add_argument("--cluster", required=True, help="one that xpk created")
     gke.add_argument("--image", required=True, help="built from launch/Dockerfile, and pushed")
     slurm.add_argument("--partition")
     slurm.add_argument("--time", help="the limit for each start, in sbatch's format")
-    for saving in (gke, slurm):
-        saving.add_argument("--grace", type=int, default=300, metavar="SECONDS", help="for a save (default: 300)")
+    slurm.add_argument("--gpus-per-node", type=int, metavar="N", help="(default: 8, or all if there are fewer)")
+    slurm.add_argument("--cpus-per-gpu", type=int, default=8, metavar="N", help="(default: %(default)s)")

@@ -1,0 +1,1 @@
+"""The scripts that `visuomotor launch` fills in, and the container file."""
