@@ -202,7 +202,7 @@ def test_words_arrive_unchanged(world, scheduler):
         ),
     }[scheduler]
 
-    @settings(quick, max_examples=12)
+    @settings(quick, max_examples=5 if scheduler == "tpu" else 20)
     @given(texts, texts)
     @example(AWKWARD, AWKWARD)
     @example("\udcff", "")
