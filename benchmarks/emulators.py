@@ -75,10 +75,15 @@ def server(scheme: str, folder: Path) -> Iterator[int]:
             process.kill()
 
 
+def fetch(url: str) -> bytes:
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=30) as reply:
+        return reply.read()
+
+
 def _wait_for(url: str) -> None:
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     for _ in range(600):
-        with contextlib.suppress(OSError), direct.open(url, timeout=5):
+        with contextlib.suppress(OSError):
+            fetch(url)
             return
         time.sleep(0.1)
     raise TimeoutError(f"The emulator at {url} did not start.")

@@ -12,6 +12,7 @@ from jaxtyping import Float, Float32, UInt8
 
 from terra_jax.config import FRAMES, TerraConfig
 from terra_jax.model import Params, Terra
+from terra_jax.shapes import build_model
 from visuomotor.backbones import hub
 from visuomotor.backbones.extractor import FeatureExtractor
 from visuomotor.backbones.features import load_extractor
@@ -28,10 +29,6 @@ log = logging.getLogger(__name__)
 _CLIPS_PER_CALL = 32
 _encode = jax.jit(Terra.encode, static_argnums=0)
 _decode = jax.jit(Terra.decode, static_argnums=0)
-
-
-def build_model(config: TerraConfig, extractor: FeatureExtractor) -> Terra:
-    return Terra(config.model, *extractor.feature_shape, extractor.dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,4 +105,5 @@ def load(workdir: PathLike) -> LatentActionTokenizer:
         log.warning(f"{run.path}: {note}")
     trained_on: Any = zip(run.record["data"], run.record["inputs"]["data"].values(), strict=True)
     strides = {place["name"]: source["stride"] for place, source in trained_on}
-    return LatentActionTokenizer(Weights.restore(build_model(config, extractor), run, span), extractor, strides, step)
+    weights = Weights.restore(build_model(config, extractor.channels), run, span)
+    return LatentActionTokenizer(weights, extractor, strides, step)

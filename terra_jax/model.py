@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 from terra_jax import evidence
 from terra_jax.config import FRAMES, INCREMENTS, ModelConfig
+from visuomotor.config import ComputeConfig
 from visuomotor.nn.layers import Dense
 from visuomotor.nn.transformer import BlockShape, Transformer
 
@@ -28,13 +29,14 @@ Params = dict[str, Any]
 _EMBEDDING_INIT = nn.initializers.normal(0.02)
 
 
-def _transformer(config: ModelConfig, layers: int, dtype: str) -> Transformer:
-    return Transformer(layers, BlockShape(config.heads, 4 * config.width), dtype, name="transformer")
+def _transformer(config: ModelConfig, layers: int, dtype: str, compute: ComputeConfig) -> Transformer:
+    return Transformer(layers, BlockShape(config.heads, 4 * config.width), dtype, compute, name="transformer")
 
 
 class Tokenizer(nn.Module):
     config: ModelConfig
     dtype: str
+    compute: ComputeConfig = ComputeConfig()
 
     @nn.compact
     def __call__(self, features: Features, sigma: Scalar) -> Latents:
@@ -46,13 +48,14 @@ class Tokenizer(nn.Module):
         x += self.param("types", _EMBEDDING_INIT, (3, 1, config.width))
         queries = self.param("queries", _EMBEDDING_INIT, (config.latent_tokens, config.width))
         x = jnp.concatenate([jnp.broadcast_to(queries, (batch, *queries.shape)), x.reshape(batch, 3 * cells, -1)], 1)
-        x = _transformer(config, config.tokenizer_layers, self.dtype)(x, slice(config.latent_tokens))
+        x = _transformer(config, config.tokenizer_layers, self.dtype, self.compute)(x, slice(config.latent_tokens))
         return Dense(config.latent_dim, self.dtype, name="head")(x).astype(jnp.float32)
 
 
 class Decoder(nn.Module):
     config: ModelConfig
     dtype: str
+    compute: ComputeConfig = ComputeConfig()
 
     @nn.compact
     def __call__(self, start: Start, latents: Latents) -> Increments:
@@ -62,7 +65,7 @@ class Decoder(nn.Module):
         action = Dense(config.width, self.dtype, name="embed_latent")(latents)
         x = jnp.concatenate([scene, action], axis=1)
         x += self.param("positions", _EMBEDDING_INIT, (x.shape[1], config.width))
-        x = _transformer(config, config.decoder_layers, self.dtype)(x, slice(cells))
+        x = _transformer(config, config.decoder_layers, self.dtype, self.compute)(x, slice(cells))
         quiet = nn.initializers.variance_scaling(0.01, "fan_in", "uniform")
         y = Dense(INCREMENTS * channels, self.dtype, quiet, name="head")(x).astype(jnp.float32)
         return y.reshape(batch, cells, INCREMENTS, channels).swapaxes(1, 2)
@@ -76,6 +79,7 @@ class Terra:
     cells: int
     channels: int
     dtype: str
+    compute: ComputeConfig = dataclasses.field(default_factory=ComputeConfig)
 
     def init(self, key: PRNGKeyArray) -> Params:
         features = jnp.zeros((1, FRAMES, self.cells, self.channels))
@@ -85,7 +89,7 @@ class Terra:
         return {"tokenizer": tokenizer["params"], "decoder": decoder["params"]}
 
     def encode(self, tokenizer: Params, features: Features, sigma: Scalar) -> Any:
-        return Tokenizer(self.config, self.dtype).apply({"params": tokenizer}, features, sigma)
+        return Tokenizer(self.config, self.dtype, self.compute).apply({"params": tokenizer}, features, sigma)
 
     def decode(self, decoder: Params, start: Start, latents: Latents) -> Any:
-        return Decoder(self.config, self.dtype).apply({"params": decoder}, start, latents)
+        return Decoder(self.config, self.dtype, self.compute).apply({"params": decoder}, start, latents)

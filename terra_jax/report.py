@@ -81,7 +81,7 @@ def neighbours(
     return pairs
 
 
-def write_report(run: Run, results: dict[str, Any], galleries: Sequence[list[list[Picture]]]) -> None:
+def write_report(run: Run, results: dict[str, Any], gallery: Sequence[list[Picture]]) -> None:
     rows, sources = results["rows"], results["sources"]
     sizes = "; ".join("{name}: {held_out_episodes:,} episodes, {held_out_clips:,} clips".format(**s) for s in sources)
     quartiles = ["nearest", "2", "3", "farthest"]
@@ -104,7 +104,7 @@ def write_report(run: Run, results: dict[str, Any], galleries: Sequence[list[lis
     sections += [
         Section("Reconstruction", [_RECONSTRUCTION, Table.from_rows(rows, [RECONSTRUCTION])]),
         Section("Training", _curves(run)),
-        Section("Clips that share a latent", [pairs, *(pair for gallery in galleries for pair in gallery)]),
+        Section("Clips that share a latent", [pairs, *gallery]),
         *(_source_section(source, results["headline_metrics"] if len(sources) > 1 else []) for source in sources),
         Section("Settings", [settings]),
     ]

@@ -18,6 +18,7 @@ from terra_jax import evidence
 from terra_jax.config import INCREMENTS, RefineConfig
 from terra_jax.losses import cosine_distance, squared_mmd
 from terra_jax.model import Params, Terra
+from visuomotor.nn.placement import mapped
 from visuomotor.nn.precision import matmul
 
 if TYPE_CHECKING:
@@ -48,8 +49,40 @@ class Reconstruction:
         loss, _, _ = _reconstruct(self.model, params, state, batch)
         return loss, (state, {"self": loss})
 
+    def count(self, batch: Batch) -> int:
+        return len(batch["features"])
 
-def _reconstruct(model: Terra, params: Params, state: State, batch: Batch) -> tuple[Scalar, Latents, Increments]:
+
+@dataclasses.dataclass(frozen=True)
+class _InMicrobatches:
+    """The networks, a few clips at a time. EAT's terms relate clips to each other, so they need the whole batch."""
+
+    model: Terra
+
+    def encode(self, tokenizer: Params, features: Any, sigma: Scalar) -> Latents:
+        return mapped(lambda some: self.model.encode(tokenizer, some, sigma), self.model.compute.microbatches, features)
+
+    def decode(self, decoder: Params, start: Start, latents: Latents) -> Increments:
+        return mapped(functools.partial(self.model.decode, decoder), self.model.compute.microbatches, start, latents)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _decode_twice(decode: Any, decoder: Params, start: Start, latents: Latents) -> tuple[Increments, Increments]:
+    """One decoding as two values, of which the second's gradient stops at the latents."""
+    return (decode(decoder, start, latents),) * 2
+
+
+def _decode_forward(decode: Any, decoder: Params, start: Start, latents: Latents) -> Any:
+    increments, pull = jax.vjp(lambda params, codes: decode(params, start, codes), decoder, latents)
+    return (increments, increments), pull
+
+
+_decode_twice.defvjp(_decode_forward, lambda _, pull, grads: (pull(grads[0] + grads[1])[0], None, pull(grads[0])[1]))
+
+
+def _reconstruct(
+    model: Terra | _InMicrobatches, params: Params, state: State, batch: Batch
+) -> tuple[Scalar, Latents, Increments]:
     """L_self, the latents, and the real increments in units of sigma."""
     features = batch["features"]
     latents = model.encode(params["tokenizer"], features, state["sigma"])
@@ -92,7 +125,8 @@ class Eat:
 
     def terms(self, params: Params, state: State, batch: Batch, key: PRNGKeyArray) -> tuple[Metrics, State]:
         """The five unweighted terms, and the state after this step's EMA update and queue push."""
-        model, sigma, features, source = self.model, state["sigma"], batch["features"], batch["source"][0]
+        model, sigma, features = _InMicrobatches(self.model), state["sigma"], batch["features"]
+        source = batch["source"][0]
         decode = functools.partial(model.decode, params["decoder"])
         recipient_key, relation_key = jax.random.split(key)
 
@@ -104,9 +138,7 @@ class Eat:
         loss_self, latents, real = _reconstruct(model, params, state, batch)
         recipients = choose_recipients(batch["episode"], recipient_key)
         starts, elsewhere = features[:, 0], features[:, 0][recipients]
-        transported = decode(elsewhere, latents)
-        # The same values, so XLA computes them once; but L_dist's gradient stops at the latent.
-        generated = decode(elsewhere, jax.lax.stop_gradient(latents))
+        transported, generated = _decode_twice(model.decode, params["decoder"], elsewhere, latents)
 
         relations = max(1, len(features) // _CLIPS_PER_RELATION)
         a, b = sample_pairs(state, source, len(features), relations, relation_key)

@@ -47,7 +47,7 @@ def write_squares(path, seeds=range(12), steps=24, per_shard=4):
 def write_video(path, frames, codec="libx264", rate=10, container=None, **options):
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(path, "w", options=container) as video:
-        pixels = "yuvj420p" if codec == "mjpeg" else "yuv420p"
+        pixels = {"mjpeg": "yuvj420p", "png": "rgb24"}.get(codec, "yuv420p")
         stream = video.add_stream(codec, rate, options, width=frames.shape[2], height=frames.shape[1], pix_fmt=pixels)
         for frame in frames:
             video.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))

@@ -54,7 +54,7 @@ def proxy(served):
 
 @pytest.fixture
 def bucket(served):
-    return storage.any_path(f"{served[0]}://{emulators.BUCKET}/{uuid.uuid4().hex} é")
+    return storage.any_path(f"{served[0]}://{emulators.BUCKET}/{uuid.uuid4().hex} [é]")
 
 
 def upload(folder, target):
@@ -121,16 +121,15 @@ def test_failed_requests_are_retried_but_not_for_ever(squares, bucket, proxy, mo
 def test_a_run_wholly_in_a_bucket_resumes_and_equals_a_local_one(squares, finished, bucket, tmp_path, monkeypatch):
     monkeypatch.setenv("VISUOMOTOR_CACHE", str(bucket / "cache"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    data, workdir, publish = upload(squares.parent, bucket / "squares"), bucket / "run", checkpoints.publish
+    data, workdir = upload(squares.parent, bucket / "squares"), bucket / "run"
 
-    def killed_while_sending(folder, target, last):
-        if target.name != "20":
-            return publish(folder, target, last)
-        storage.copy_files(folder, target, [name for name in storage.list_files(folder) if name != last])
-        raise UserError("killed")
+    def killed_before_the_marker(file, target):
+        if target.parent.name == "20":
+            raise UserError("killed")
+        storage.copy_file(file, target)
 
     with monkeypatch.context() as patch, pytest.raises(UserError, match="killed"):
-        patch.setattr(checkpoints, "publish", killed_while_sending)
+        patch.setattr(checkpoints, "copy_file", killed_before_the_marker)
         terra_jax.train("terra/debug", data, workdir)
     assert open_run(workdir).latest()[1] == 10
 
@@ -141,7 +140,7 @@ def test_a_run_wholly_in_a_bucket_resumes_and_equals_a_local_one(squares, finish
         storage.list_files(workdir)
     )
     assert any(name.startswith("columns/") for name in storage.list_files(bucket / "cache"))
-    assert not (workdir / ".lock").exists() and not list(tmp_path.rglob("columns"))
+    assert not (workdir / lease.LEASE).exists() and not list(tmp_path.rglob("columns"))
 
     if str(bucket).startswith("s3"):  # More steps archive the run and begin its second stage again.
         train(data, workdir, steps=40, refine_steps=1)
@@ -153,8 +152,8 @@ def test_one_job_at_a_time_and_a_dead_ones_lease_lapses(squares, bucket, capsys)
     with lease.locked(bucket):
         assert "Another job is writing" in refusal(capsys, train_arguments(squares, bucket))
         lease.require_held(bucket)
-    (bucket / ".lock").write_text("a job that was preempted")
+    (bucket / lease.LEASE).write_text("a job that was preempted")
     with lease.locked(bucket), pytest.raises(UserError, match="has taken over"):
         for _ in range(3):  # A renewal that is under way may overwrite it once.
-            (bucket / ".lock").write_text("a third")
+            (bucket / lease.LEASE).write_text("a third")
             lease.require_held(bucket)

@@ -23,6 +23,7 @@ from tests.helpers import (
 from tests.properties import quick
 from visuomotor import UserError, open_dataset
 from visuomotor.data.clips import ClipSource
+from visuomotor.data.formats import video_scan
 from visuomotor.data.splits import split_episodes
 
 TOP = "observation.images.top"
@@ -144,6 +145,53 @@ def test_a_video_at_another_rate_goes_by_the_timestamps(v2):
     np.testing.assert_array_equal(open_dataset(v2)[0].frames("top", range(24)), decoded(video)[::3])
 
 
+@pytest.mark.parametrize(
+    ("frames", "rate", "times", "expected"),
+    [
+        (25, 10, np.zeros(24), range(24)),
+        (25, 5, np.arange(24) / 10, range(24)),
+        (30, 10, np.arange(4, 28) / 10, range(4, 28)),
+        (12, 5, np.arange(24) / 10 - 0.01, np.arange(24) // 2),
+        (40, 10, np.arange(24) / 7, None),
+    ],
+)
+def test_rows_and_frames_that_differ_in_number(tmp_path, frames, rate, times, expected):
+    folder = write_lerobot(tmp_path / "data", seeds=[200])
+    video = write_video(files(folder, "*.mp4")[0], moving_square(1, frames)["observation"]["image"], rate=rate)
+    edit_table(files(folder, "*.parquet")[0], lambda rows: rows | {"timestamp": times})
+    if expected is None:
+        with pytest.raises(UserError, match="do not say which goes with which"):
+            open_dataset(folder)
+    else:
+        np.testing.assert_array_equal(open_dataset(folder)[0].frames("top", range(24)), decoded(video)[expected])
+
+
+def test_an_episode_never_takes_frames_from_the_next_and_only_its_own_camera_matters(v3, caplog):
+    key = f"videos/{TOP}/to_timestamp"
+    edit_table(files(v3 / "meta" / "episodes", "*.parquet")[0], lambda rows: rows | {key: [1.4, *rows[key][1:]]})
+    assert ClipSource(open_dataset(v3, camera="side")).clip_counts.all() and "top is damaged in 1" in caplog.text
+    with pytest.raises(UserError, match=r"Episode 0 .* has 14 frames for the episode's 24 rows"):
+        _ = ClipSource(open_dataset(v3, camera="top")).clip_counts
+    assert ClipSource(open_dataset(v3, camera="top", skip_damaged=True)).clip_counts.tolist() == [0] + [12] * 7
+
+
+def test_an_action_is_never_lost_in_silence(v2, caplog):
+    edit_table(files(v2, "*.parquet")[0], lambda rows: rows | {"action": [None, *rows["action"][1:]]})
+    edit_info(v2, features={"action": {"dtype": "object"}, "action.base": {"dtype": "float32"}})
+    actions = open_dataset(v2)[0].actions
+    assert np.isnan(actions[0]).all() and "action.base is declared, but" in caplog.text
+    np.testing.assert_array_equal(actions[1:], moving_square(200)["action"][1:])
+
+
+def test_each_video_is_scanned_once(v3, monkeypatch):
+    scanned, scan = [], video_scan.scan_video
+    monkeypatch.setattr(video_scan, "scan_video", lambda *arguments: scanned.append(arguments[1]) or scan(*arguments))
+    edit_info(v3, splits={"train": "0:8", "val": "1:2", "test": "0:8"})
+    dataset = open_dataset(v3)
+    assert len(scanned) == len(set(scanned)) == 6
+    assert dataset.reserved.nonzero()[0].tolist() == [1] and "'test' repeats the training one" in dataset.notes[0]
+
+
 def test_actions_in_parts_and_columns_that_are_not_read(v2):
     def change(rows):
         arm, grip = np.array(rows.pop("action")).T
@@ -183,10 +231,11 @@ def test_images_beside_their_table(tmp_path):
         ("*3.parquet", lambda path: edit_table(path, lambda rows: rows | {"action": [[1.0]] * 24}), r"shape \[1\]"),
         ("*3.parquet", lambda path: edit_table(path, lambda rows: {"frame_index": rows["frame_index"]}), "lacks the"),
         ("*3.mp4", lambda path: os.truncate(path, 900), "not a readable video"),
-        ("*3.mp4", lambda path: write_video(path, decoded(path)[:20]), "after 20 frames, but the episode's 24 rows"),
+        ("*3.mp4", lambda path: write_video(path, decoded(path)[:20]), "has 20 frames for the episode's 24 rows"),
     ],
 )
 def test_a_damaged_episode_is_named_or_skipped(v2, caplog, pattern, damage, cause):
+    shutil.rmtree(v2 / "videos" / "observation.images.side")
     damage(path := files(v2, pattern)[0])
     with pytest.raises(UserError, match=f"Episode {pattern[1]} .*{path.name}.*{cause}"):
         open_dataset(v2)

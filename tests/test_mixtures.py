@@ -176,3 +176,30 @@ def test_terra_debug_trains_on_real_rlds_lerobot_and_video(tmp_path):
     data = [SHARED / "rlds" / "bridge_dataset", SHARED / "lerobot" / "gr1_sim_v20", SHARED / "droid_clips"]
     results = json.loads((train(data, tmp_path / "run", data__stride=2, refine_steps=0) / "eval.json").read_text())
     assert [source["name"] for source in results["sources"]] == [path.name for path in data]
+
+
+def test_an_untidy_root_trains_nothing_held_out_and_says_what_it_leaves(root, tmp_path, caplog):
+    shutil.copytree(root / "lab" / "bench", tmp_path / "bench")
+    shutil.copytree(root / "lab" / "bench", tmp_path / "no_meta", ignore=shutil.ignore_patterns("meta"))
+    shutil.copytree(root / "lab" / "bench", tmp_path / "half_meta", ignore=shutil.ignore_patterns("episodes"))
+    (write_arm(tmp_path / "no_schema", range(1)) / "features.json").unlink()
+    newest = shutil.copytree(version := write_arm(tmp_path / "arm", range(8)), version.with_name("2.0.0"))
+    next(newest.glob("*.tfrecord*")).unlink()
+    write_videos(tmp_path / "val", range(300, 308))
+    write_videos(tmp_path, [400])
+    assert shares(tmp_path) == {"arm": 0.5, "bench": 0.5}
+    for said in ("val is named like a held-out", "no_meta looks like", "half_meta has no", "shards in", "1 videos lie"):
+        assert said in caplog.text
+    assert list(shares([tmp_path / "arm", tmp_path / "val"], weights={"val": 1})) == ["arm", "val"]
+
+
+def test_of_two_copies_the_training_one_is_kept(tmp_path):
+    shutil.copytree(write_videos(tmp_path / "videos" / "train"), tmp_path / "videos" / "test")
+    [split] = plan_data(open_sources(tmp_path / "videos", DataConfig(), 5), TrainConfig(), np.zeros(0, np.uint64))[0]
+    assert split.episodes.tolist() == list(range(8, 16))
+
+
+def test_a_preprocessed_download_still_has_fmb_as_bgr(tmp_path):
+    episode = moving_square(0) | {"action": np.zeros((24, 7), np.float32)}
+    path = write_rlds(tmp_path / "fmb", [episode | {"observation": {"image_side_1": episode["observation"]["image"]}}])
+    assert open_sources(path, DataConfig(pixels="preprocessed"), 5)[0].dataset.bgr_cameras == ["image_side_1"]

@@ -98,7 +98,7 @@ def test_workdirs_that_are_not_ours_to_write(squares, run, tmp_path, capsys):
 
 def test_a_diverged_run_saves_nothing(squares, tmp_path, capsys):
     arguments = train_arguments(squares, tmp_path / "run", optimizer__learning_rate=1e30, log_every=100)
-    assert "diverged by step 10" in refusal(capsys, arguments)
+    assert "diverged at step 2" in refusal(capsys, arguments)
     assert not open_run(tmp_path / "run").saved_steps()
     train(squares, tmp_path / "run")  # It had nothing to lose, so the folder is free for another config.
 

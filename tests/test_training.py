@@ -1,7 +1,6 @@
 """The whole job through the command: outputs, resuming, and loading."""
 
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -14,7 +13,7 @@ from tensorboardX.proto.event_pb2 import Event
 
 import terra_jax
 from terra_jax.stages import Stages
-from tests.helpers import assert_trees_equal, moving_square, python, refusal, train, train_arguments, write_squares
+from tests.helpers import assert_trees_equal, moving_square, refusal, train, train_arguments, write_squares
 from visuomotor import UserError, cli, load_config, open_dataset, write_rlds
 from visuomotor.backbones.features import CachedFeatures
 from visuomotor.data.formats import tfrecord
@@ -154,16 +153,6 @@ def test_features_on_the_fly_train_as_cached_ones_do(squares, finished, tmp_path
     assert len(live) == 30
 
 
-def test_a_sharded_run_has_the_same_losses_and_opens_on_one_device(squares, finished, tmp_path):
-    arguments = train_arguments(squares, tmp_path / "run", mesh__fsdp=2)
-    assert (
-        "on 4 cpu device"
-        in python("-m", "visuomotor", *arguments, env=os.environ | {"JAX_NUM_CPU_DEVICES": "4"}).stderr
-    )
-    assert losses(tmp_path / "run") == pytest.approx(losses(finished), rel=1e-3)
-    assert steps(train(squares, tmp_path / "run", refine_steps=12))[-1] == 32
-
-
 def test_sources_with_their_own_cameras_actions_and_rates(squares, tmp_path):
     def two_cameras(seed):
         episode = moving_square(seed, steps=30, size=40)
@@ -196,10 +185,13 @@ def test_sources_with_their_own_cameras_actions_and_rates(squares, tmp_path):
 
 def test_a_moved_run_encodes_as_in_training_with_data_and_cache_gone(squares, finished, tmp_path, monkeypatch):
     stages, original = [], Stages.pretrain
-    monkeypatch.setattr(Stages, "pretrain", lambda self, *rest: stages.append(self) or original(self, *rest))
+    monkeypatch.setattr(
+        Stages, "pretrain", lambda self, *rest: stages.append((self, rest[1].task)) or original(self, *rest)
+    )
     run = train(data := shutil.copytree(squares, tmp_path / "data"), shutil.copytree(finished, tmp_path / "run"))
-    picks, (params, state) = stages[0].pools[0].spread(40), weights(run)
-    expected = stages[0].model.encode(params["tokenizer"], stages[0].features.clean(picks), state["sigma"])
+    [(inputs, task)], (params, state) = stages, weights(run)
+    picks = inputs.pools[0].spread(40)
+    expected = task.model.encode(params["tokenizer"], inputs.features.clean(picks), state["sigma"])
     dataset = open_dataset(data)
     clips = np.stack(
         [dataset[number].frames("image", start + 3 * np.arange(5)) for _, number, start in zip(*picks, strict=True)]

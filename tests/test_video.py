@@ -29,6 +29,9 @@ KINDS = {
     "h264.avi": ("libx264", {"g": "25", "bf": "3"}),
     "mpeg4.avi": ("mpeg4", {"g": "12"}),
     "opencv.mp4": ("mpeg4", {"g": "12", "bf": "2"}),
+    "png.mov": ("png", {}),
+    "raw.avi": ("rawvideo", {}),
+    "intra-refresh.mp4": ("libx264", {"x264-params": "intra-refresh=1:keyint=12"}),
     "mjpeg.avi": ("mjpeg", {}),
     "full-range-709.mp4": ("libx264", {"colorspace": "bt709", "color_range": "pc"}),
 }
@@ -51,7 +54,7 @@ def test_any_frames_in_any_order_equal_ffmpegs(clip, steps):
 
 def test_a_folder_of_videos_as_people_keep_it(tmp_path, caplog):
     folder = write_videos(tmp_path / "mes vidéos" / "Train", range(3)).parent
-    write_videos(folder / "val" / "day 2", [3])
+    write_videos(folder / "Val Set" / "day 2", [3])
     write_videos(folder / "test_tubes", [4])
     (folder / "Train" / "take 0.mp4").rename(folder / "Train" / "take: 0.MP4")
     for litter in ("._take 1.mp4", "notes.txt", ".cache/part.mp4"):
@@ -60,19 +63,30 @@ def test_a_folder_of_videos_as_people_keep_it(tmp_path, caplog):
     (folder / "absent.mp4").write_text(f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 9\n")
     (folder / "loop").symlink_to(folder)
     dataset = open_dataset(folder)
-    assert [episode.split for episode in dataset] == ["train"] * 4 + ["val"]
+    assert [episode.split for episode in dataset] == ["train"] * 3 + ["val", "train"]
     assert (dataset.format, dataset.cameras, dataset.record.rate_hz) == ("video", {"video": (32, 32)}, 10)
     assert dataset[0].actions.shape == (24, 0) and dataset[0].instruction == ""
     assert "1 of the 6 videos are only Git LFS pointers" in caplog.text
 
 
-def test_a_phones_rotation_is_applied(tmp_path):
+@pytest.mark.parametrize(
+    ("entries", "shown"),
+    [((0, 1, -1, 0), lambda image: np.rot90(image, -1)), ((-1, 0, 0, 1), np.fliplr), ((1, 0, 0, -1), np.flipud)],
+    ids=["a phone held upright", "mirrored", "flipped"],
+)
+def test_the_display_matrix_is_applied(tmp_path, entries, shown):
     path = write_video(tmp_path / "phone.mp4", SCENE)
-    plain, data = decoded(path), path.read_bytes()
-    matrix = data.index(b"tkhd") + 44
-    clockwise = struct.pack(">9i", 0, 2**16, 0, -(2**16), 0, 0, 0, 0, 2**30)  # A phone held upright writes this.
-    path.write_bytes(data[:matrix] + clockwise + data[matrix + 36 :])
-    np.testing.assert_array_equal(open_dataset(path)[0].frames("video", [7])[0], np.rot90(plain[7], -1))
+    plain, data, (a, b, c, d) = decoded(path), path.read_bytes(), np.multiply(entries, 2**16)
+    at = data.index(b"tkhd") + 44
+    path.write_bytes(data[:at] + struct.pack(">9i", a, b, 0, c, d, 0, 0, 0, 2**30) + data[at + 36 :])
+    np.testing.assert_array_equal(open_dataset(path)[0].frames("video", [7])[0], shown(plain[7]))
+
+
+def test_videos_at_several_rates_have_no_one_rate(tmp_path):
+    for rate in (10, 60):
+        write_video(tmp_path / f"{rate}.mp4", SCENE[:rate], rate=rate)
+    dataset = open_dataset(tmp_path)
+    assert dataset.record.rate_hz == 0 and "from 10 to 60 frames a second" in dataset.notes[0]
 
 
 def test_frames_that_a_cut_hides_are_not_steps(tmp_path):

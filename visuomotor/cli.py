@@ -8,7 +8,8 @@ import sys
 from collections.abc import Sequence
 
 from visuomotor import commands
-from visuomotor.errors import UserError
+from visuomotor.errors import Interrupted, UserError
+from visuomotor.launch.arguments import add_arguments
 from visuomotor.sim.recording import Recording
 from visuomotor.storage import reaching
 
@@ -20,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     rest, overrides = _split_overrides(sys.argv[1:] if argv is None else argv, parser)
     arguments = vars(parser.parse_args(rest))
     command = arguments.pop("command")
-    if command in (commands.train, commands.demo, commands.inspect):
+    if command in (commands.train, commands.demo, commands.inspect, commands.plan, commands.launch):
         arguments["overrides"] = overrides
     elif overrides:
         parser.error(f"this command takes no {_OVERRIDE}KEY settings")
@@ -39,6 +40,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (UserError, OSError) as error:
         print(f"visuomotor: error: {error}", file=sys.stderr)
         return 1
+    except Interrupted as stop:
+        print(f"visuomotor: {stop.message}", file=sys.stderr)
+        return stop.status
     except KeyboardInterrupt:
         print("\nvisuomotor: stopped. Run the same command to resume.", file=sys.stderr)
         return 130
@@ -90,6 +94,13 @@ def _parser() -> argparse.ArgumentParser:
     evaluate = add("eval")
     evaluate.add_argument("workdir", metavar="DIR", help="the run folder")
     evaluate.add_argument("--data", action="append", metavar="PATH", help="the run's datasets, if they have moved")
+
+    plan = add("plan", settings)
+    plan.add_argument("config", metavar="PRESET_OR_FILE", help="such as terra/paper")
+    plan.add_argument("--devices", required=True, metavar="CHIP-COUNT", help="such as v5e-256 or h100-8")
+    plan.add_argument("--json", action="store_true", dest="as_json", help="print JSON")
+
+    add_arguments(add("launch", settings))
 
     record = add("record")
     record.add_argument("path", metavar="PATH", help="a new folder for the dataset")

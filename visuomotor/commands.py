@@ -80,6 +80,25 @@ def eval(workdir: str, data: list[str] | None) -> None:
     _print_results(system.evaluate(workdir, data), workdir)
 
 
+def plan(config: str, devices: str, as_json: bool, overrides: dict[str, str]) -> None:
+    """Estimate a run's memory, input and hours on some chips, without building the model."""
+    from visuomotor import planning
+    from visuomotor.hardware import parse_devices
+    from visuomotor.presets import find_system, load_config
+
+    pod, values = parse_devices(devices), load_config(config, overrides)
+    system = find_system(values.get("system"))
+    found = planning.plan(system.settings_of(values), system.outlines, pod)
+    print(json.dumps(found, indent=2) if as_json else planning.describe(found))
+
+
+def launch(**arguments: Any) -> None:
+    """Start a run on Cloud TPU VMs, GKE or Slurm, and restart it after preemption."""
+    from visuomotor.launch import command
+
+    command.launch(**arguments)
+
+
 def record(path: str, tasks: str, **settings: Any) -> None:
     """Record Meta-World demonstrations as an RLDS dataset."""
     from visuomotor.sim import metaworld
@@ -90,7 +109,11 @@ def record(path: str, tasks: str, **settings: Any) -> None:
 
 
 def _print_results(results: dict[str, Any], workdir: str) -> None:
+    import jax
+
     from visuomotor.report.table import Table
 
+    if jax.process_index():
+        return
     print(f"\n{Table.from_rows(results['rows'], results['headline_metrics']).as_text()}\n")
     print(*results["findings"], f"\nReport: {any_path(workdir) / 'report.html'}", sep="\n")

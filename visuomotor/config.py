@@ -92,6 +92,29 @@ class OptimizerConfig:
 @dataclasses.dataclass(frozen=True)
 class MeshConfig:
     fsdp: int = bounded(1, ge=1)
+    tensor: int = bounded(1, ge=1)
+
+
+@dataclasses.dataclass(frozen=True)
+class ComputeConfig:
+    """How a step is computed. None of these changes its result by more than rounding."""
+
+    microbatches: int = bounded(1, ge=1, le=2**16)
+    remat: bool = False
+    scan: bool = False
+    attention: Literal["auto", "fused", "xla"] = "auto"
+
+
+@dataclasses.dataclass(frozen=True)
+class ProfileConfig:
+    start: int = bounded(10, ge=1)
+    steps: int = bounded(0, ge=0, le=1000)
+
+
+@dataclasses.dataclass(frozen=True)
+class WandbConfig:
+    project: str = ""
+    entity: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,6 +126,9 @@ class TrainConfig:
         "checkpoint_every",
         "workers",
         "mesh",
+        "compute",
+        "profile",
+        "wandb",
         "init_from",
         "data.sources",
         "data.weights",
@@ -120,3 +146,6 @@ class TrainConfig:
     data: DataConfig = dataclasses.field(default_factory=DataConfig)
     optimizer: OptimizerConfig = OptimizerConfig()
     mesh: MeshConfig = MeshConfig()
+    compute: ComputeConfig = ComputeConfig()
+    profile: ProfileConfig = ProfileConfig()
+    wandb: WandbConfig = WandbConfig()

@@ -13,3 +13,21 @@ class Damaged(UserError):
 
 class NotDownloaded(UserError):
     """A dataset's description is there, and none of its episodes."""
+
+
+class Interrupted(SystemExit):
+    """The job stopped through no fault of its own. Its exit code is one that schedulers restart."""
+
+    def __init__(self, message: str, code: int) -> None:
+        super().__init__(code)
+        self.message, self.status = message, code
+
+
+class Preempted(Interrupted):
+    def __init__(self, message: str) -> None:
+        super().__init__(message, 128 + 15)
+
+
+class HostLost(Interrupted):
+    def __init__(self, host: str) -> None:
+        super().__init__(f"{host} stopped answering. Run the same command to resume, on any number of hosts.", 42)

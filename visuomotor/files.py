@@ -66,7 +66,7 @@ def staged(target: Path, exclusive: bool = False, last: str = "") -> Iterator[Pa
 
 def publish(folder: Path, target: Path, last: str) -> None:
     """Copies a folder, ending with the file that marks it as whole."""
-    copy_files(folder, target, [name for name in list_files(folder) if name != last])
+    copy_files(folder, target, [name for name in list_files(folder, hidden=True) if name != last])
     copy_file(folder / last, target / last)
 
 

@@ -89,16 +89,16 @@ def reaching(what: object) -> Iterator[None]:
         raise
 
 
-def list_folder(folder: Path) -> tuple[dict[str, Stamp], list[str]]:
-    """The files and the folders directly in a folder, without hidden ones and broken links. None if it is absent."""
+def list_folder(folder: Path, hidden: bool = False) -> tuple[dict[str, Stamp], list[str]]:
+    """The files and the folders directly in a folder, without broken links. None if it is absent."""
     files: dict[str, Stamp] = {}
     folders = []
     with contextlib.suppress(FileNotFoundError, NotADirectoryError), reaching(folder):
         if is_remote(folder):
-            for name, entry in _below(folder, _bucket(folder).ls(_key(folder), detail=True)):
+            for name, entry in _below(folder, _bucket(folder).ls(_key(folder), detail=True), hidden):
                 folders.append(name) if entry["type"] == "directory" else files.update({name: _stamp(entry)})
         else:
-            for item in (item for item in os.scandir(folder) if not item.name.startswith(".")):
+            for item in (item for item in os.scandir(folder) if hidden or not item.name.startswith(".")):
                 if item.is_dir():
                     folders.append(item.name)
                 elif item.is_file():
@@ -106,17 +106,19 @@ def list_folder(folder: Path) -> tuple[dict[str, Stamp], list[str]]:
     return dict(sorted(files.items())), sorted(folders)
 
 
-def list_files(folder: Path, _above: frozenset[Path] = frozenset()) -> dict[str, Stamp]:
-    """Every file under a folder that is not hidden, by its relative path. Links are followed."""
+def list_files(folder: Path, hidden: bool = False, _above: frozenset[Path] = frozenset()) -> dict[str, Stamp]:
+    """Every file under a folder, by its relative path. Links are followed."""
     if is_remote(folder):
         with reaching(folder):
             entries = _bucket(folder).find(_key(folder), detail=True).values()
-        return {name: _stamp(entry) for name, entry in _below(folder, entries) if entry["type"] == "file"}
+        return {name: _stamp(entry) for name, entry in _below(folder, entries, hidden) if entry["type"] == "file"}
     if (real := folder.resolve()) in _above:
         return {}
-    files, folders = list_folder(folder)
+    files, folders = list_folder(folder, hidden)
     for child in folders:
-        files |= {f"{child}/{name}": stamp for name, stamp in list_files(folder / child, _above | {real}).items()}
+        files |= {
+            f"{child}/{name}": stamp for name, stamp in list_files(folder / child, hidden, _above | {real}).items()
+        }
     return files
 
 
@@ -128,10 +130,10 @@ def _key(path: Any) -> str:
     return path.path.rstrip("/")
 
 
-def _below(folder: Path, entries: Iterable[dict[str, Any]]) -> Iterator[tuple[str, dict[str, Any]]]:
+def _below(folder: Path, entries: Iterable[dict[str, Any]], hidden: bool) -> Iterator[tuple[str, dict[str, Any]]]:
     for entry in entries:
         name, is_folder = entry["name"][len(_key(folder)) + 1 :].rstrip("/"), entry["name"].endswith("/")
-        if name and "/." not in f"/{name}":
+        if name and (hidden or "/." not in f"/{name}"):
             yield name, entry | {"type": "directory"} if is_folder else entry
 
 
@@ -204,12 +206,18 @@ def copy_file(source: Path, target: Path) -> None:
             shutil.copyfile(source, target)
 
 
+def remove_file(path: Path) -> None:
+    """If it is there. A bucket path's own `unlink` would take its name for a pattern."""
+    with contextlib.suppress(FileNotFoundError):
+        _bucket(path).rm_file(_key(path)) if is_remote(path) else path.unlink()
+
+
 def remove_folder(folder: Path, first: str = "") -> None:
     """`first` names the file that marks the folder as whole."""
     if first:
-        (folder / first).unlink(missing_ok=True)
+        remove_file(folder / first)
     if is_remote(folder):
-        overlapped(lambda name: _bucket(folder).rm_file(_key(folder / name)), list_files(folder), remote=True)
+        overlapped(lambda name: remove_file(folder / name), list_files(folder, hidden=True), remote=True)
     else:
         shutil.rmtree(folder, ignore_errors=True)
 
@@ -222,5 +230,5 @@ def on_disk(path: Path, folder: bool = False) -> Iterator[Path]:
         return
     with tempfile.TemporaryDirectory(prefix="visuomotor-") as scratch:
         copy = Path(scratch, path.name)
-        copy_files(path, copy, list(list_files(path))) if folder else copy_file(path, copy)
+        copy_files(path, copy, list(list_files(path, hidden=True))) if folder else copy_file(path, copy)
         yield copy

@@ -1,6 +1,7 @@
 """DINOv2 weights from the layout that transformers publishes."""
 
 import math
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from visuomotor.nn.transformer import BlockShape
 from visuomotor.storage import PathLike
 
 RANDOM = "random"
+_WIDTHS = {"small": 384, "base": 768, "large": 1024, "giant": 1536}
 _RANDOM_CONFIG = {
     "model_type": "dinov2",
     "hidden_size": 32,
@@ -35,6 +37,12 @@ def find_dinov2(name: PathLike) -> Path:
     if not (folder / "model.safetensors").exists():
         write_random_dinov2(folder, _RANDOM_CONFIG)
     return folder
+
+
+def dinov2_width(name: str) -> int:
+    """A published model's is known without a download."""
+    published = re.fullmatch(rf"facebook/dinov2-(with-registers-)?({'|'.join(_WIDTHS)})", name)
+    return _WIDTHS[published[2]] if published else read_shape(find_dinov2(name)).width
 
 
 def load_dinov2(name: PathLike) -> tuple[Dinov2Shape, Params]:

@@ -32,7 +32,7 @@ class FeatureExtractor:
                 f"at least {grid * shape.patch} for a {grid}x{grid} grid."
             )
         self.size, self.grid, self.dtype = size, grid, resolve_dtype(dtype)
-        self.feature_shape = (grid * grid, shape.width)
+        self.channels, self.feature_shape = shape.width, (grid * grid, shape.width)
         tokens = _TOKENS_PER_CALL.get(jax.default_backend(), _ACCELERATOR_TOKENS_PER_CALL)
         self._frames_per_call = max(1, tokens // (size // shape.patch) ** 2)
         model = Dinov2(shape, self.dtype)

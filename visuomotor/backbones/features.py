@@ -10,6 +10,7 @@ from typing import Protocol
 import numpy as np
 from jaxtyping import Float16, Int
 
+from visuomotor import hosts
 from visuomotor.backbones.dinov2_import import load_dinov2
 from visuomotor.backbones.extractor import FeatureExtractor
 from visuomotor.config import FeatureConfig
@@ -22,6 +23,7 @@ from visuomotor.data.splits import Split
 from visuomotor.storage import is_remote, list_folder, overlapped
 
 Features = Float16[np.ndarray, "clips frames cells channels"]
+Rows = slice | Int[np.ndarray, " rows"]
 _FRAMES_PER_CALL = 128
 _TIMED_FRAMES = 64
 
@@ -32,7 +34,8 @@ class ClipFeatures(Protocol):
 
     def clean(self, picks: Picks) -> Features: ...
 
-    def augmented(self, picks: Picks, rng: np.random.Generator) -> Features: ...
+    def augmented(self, picks: Picks, rng: np.random.Generator, rows: Rows = slice(None)) -> Features:
+        """Some rows of a batch. Every row is drawn for, so that none depends on which host reads it."""
 
 
 def load_extractor(backbone: Path, config: FeatureConfig, dtype: str) -> FeatureExtractor:
@@ -50,18 +53,19 @@ def build_features(
     """Builds the missing columns: the clean one and `views` augmented ones. `backbone` is the model's fingerprint."""
     columns = _columns(sources, splits, extractor, backbone, views)
     listing = functools.cache(lambda folder: set(list_folder(folder)[0]))
-    jobs = [
-        (view, column, missing)
-        for own in columns
-        for view, column in enumerate(own)
-        if (missing := column.missing_parts(listing(column.folder)))
-    ]
-    if jobs:
-        _estimate([(column, missing) for _, column, missing in jobs], extractor)
-    for view, column, missing in jobs:
+    every = [(view, column) for own in columns for view, column in enumerate(own)]
+    missing = hosts.first(lambda: [column.missing_parts(listing(column.folder)) for _, column in every])
+    if any(missing):
+        hosts.first(lambda: _estimate([column for _, column in every], missing, extractor))
+    for (view, column), parts, dealt in zip(
+        every, missing, itertools.accumulate(map(len, missing), initial=0), strict=False
+    ):
         dataset = column.parts.source.dataset
         title = f"Features of {dataset.name} ({f'augmented view {view}' if view else 'clean'})"
-        column.build(functools.partial(_view_features, dataset, extractor, view), title, workers, missing)
+        column.build(
+            functools.partial(_view_features, dataset, extractor, view), title, workers, hosts.mine(parts, dealt)
+        )
+    hosts.barrier()
     return CachedFeatures(columns)
 
 
@@ -91,7 +95,8 @@ def _columns(
     return columns
 
 
-def _estimate(jobs: Sequence[tuple[Column, list[int]]], extractor: FeatureExtractor) -> None:
+def _estimate(columns: Sequence[Column], parts: Sequence[list[int]], extractor: FeatureExtractor) -> None:
+    jobs = list(zip(columns, parts, strict=True))
     frames = sum(int(column.parts.steps[missing].sum()) for column, missing in jobs)
     column, missing = max(jobs, key=lambda job: job[0].parts.steps[job[1]].sum())
     folder, size = column.folder.parent, frames * column.row.itemsize
@@ -129,8 +134,8 @@ class CachedFeatures:
     def clean(self, picks: Picks) -> Features:
         return self._read(picks, np.zeros_like(picks.source))
 
-    def augmented(self, picks: Picks, rng: np.random.Generator) -> Features:
-        return self._read(picks, rng.integers(1, len(self.columns[0]), len(picks.source)))
+    def augmented(self, picks: Picks, rng: np.random.Generator, rows: Rows = slice(None)) -> Features:
+        return self._read(picks.take(rows), rng.integers(1, len(self.columns[0]), len(picks.source))[rows])
 
     def _read(self, picks: Picks, views: Int[np.ndarray, " clips"]) -> Features:
         first = self.columns[0][0]
@@ -169,10 +174,11 @@ class LiveFeatures:
         ]
         return np.concatenate(features)[places.reshape(steps.shape)]
 
-    def augmented(self, picks: Picks, rng: np.random.Generator) -> Features:
-        clips = read_clips(self.sources, picks, self.extractor.size)
-        for clip in clips:
-            clip[:] = list(map(images.Augmentation.draw(rng).apply, clip))
+    def augmented(self, picks: Picks, rng: np.random.Generator, rows: Rows = slice(None)) -> Features:
+        clips = read_clips(self.sources, picks.take(rows), self.extractor.size)
+        draws = np.array([images.Augmentation.draw(rng) for _ in picks.source])[rows]
+        for clip, draw in zip(clips, draws.tolist(), strict=True):
+            clip[:] = list(map(images.Augmentation(*draw).apply, clip))
         return self.extractor(clips)
 
     def _frames(self, addresses: Int[np.ndarray, "frames 3"]) -> np.ndarray:

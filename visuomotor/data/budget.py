@@ -8,6 +8,7 @@ from pathlib import Path
 
 import humanize
 
+from visuomotor import hosts
 from visuomotor.errors import UserError
 from visuomotor.storage import is_remote
 
@@ -30,7 +31,7 @@ def require_room(folder: Path, size: int, frames: int, remedy: str) -> None:
 def announce(title: str, folder: Path, size: int, frames: int, sample: Callable[[], int]) -> None:
     """`sample` does a little of the work, already compiled, and returns how many frames that was."""
     began = time.perf_counter()
-    rate = sample() / (time.perf_counter() - began)
+    rate = hosts.group.count * sample() / (time.perf_counter() - began)
     duration = humanize.naturaldelta(frames / rate, months=False)
     log.info(
         f"{title}: {frames:,} frames to compute, {humanize.naturalsize(size)} in {folder}. "

@@ -122,6 +122,8 @@ ALIASES = {
     "fmb_dataset": ("fmb",),
     "droid_100": ("droid",),
 }
+# The script that makes `preprocessed` copies leaves these sources' colours as they were.
+NEVER_CORRECTED = ("fmb",)
 SUFFIXES = ("_converted_externally_to_rlds", "_no_noops")
 
 # Weights multiply each source's count of frames.

@@ -9,7 +9,7 @@ import functools
 import io
 import random
 import threading
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ from visuomotor.data.clips import ClipSource
 from visuomotor.errors import UserError
 from visuomotor.files import cache_root, claimed, digest, staged, write_json
 from visuomotor.progress import progress
-from visuomotor.storage import is_remote, list_folder, read_range
+from visuomotor.storage import is_remote, list_folder, read_range, remove_file
 from visuomotor.workers import worker_count
 
 VERSION = 1
@@ -82,9 +82,9 @@ class Column:
         present = list_folder(self.folder)[0] if present is None else present
         return [part for part, name in enumerate(self.parts.names) if name not in present]
 
-    def build(self, compute: Compute, title: str, workers: int = 0, missing: list[int] | None = None) -> None:
-        """Writes the missing parts. Processes that share the cache share the work."""
-        missing, sizes = self.missing_parts() if missing is None else missing, self.parts.steps
+    def build(self, compute: Compute, title: str, workers: int = 0, missing: Sequence[int] | None = None) -> None:
+        """Writes the missing parts, or those given. Processes that share the cache share the work."""
+        missing, sizes = list(self.missing_parts() if missing is None else missing), self.parts.steps
         if not missing:
             return
         write_json(self.folder / "recipe.json", self.recipe)
@@ -102,7 +102,7 @@ class Column:
                 return is_ours
 
         pool = ThreadPoolExecutor(worker_count(workers))
-        with progress(title, int(sizes.sum()), "frames", int(sizes.sum() - sizes[missing].sum())) as advance:
+        with progress(title, int(sizes[missing].sum()), "frames") as advance:
             try:
                 for wait in (False, True):  # First the parts that nobody holds, then the rest.
                     finished = list(pool.map(finish, missing, [wait] * len(missing)))
@@ -154,5 +154,5 @@ class Column:
 
 
 def _discard(path: Path) -> UserError:
-    path.unlink(missing_ok=True)
+    remove_file(path)
     return UserError(f"The cached column {path} was damaged and has been removed. Run the command again to rebuild it.")

@@ -113,7 +113,12 @@ class Dataset:
 
     def filmed_by(self, camera: str) -> Bool[np.ndarray, " episodes"]:
         """Which episodes have frames of a camera. In a partial download some may not."""
-        return self.index[f"count/packets/{camera}" if frames.is_video(self, camera) else "length"] > 0
+        has_frames = self.index[f"count/packets/{camera}" if frames.is_video(self, camera) else "length"] > 0
+        return has_frames & ~self.damaged_in(camera)
+
+    def damaged_in(self, camera: str) -> Bool[np.ndarray, " episodes"]:
+        """Which episodes are readable but for this camera."""
+        return self.index[f"count/fault/{camera}"] > 0 if f"fault/{camera}" in self.index else np.zeros(len(self), bool)
 
     @functools.cached_property
     def camera(self) -> str:

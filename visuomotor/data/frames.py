@@ -62,6 +62,7 @@ def read_stored(episode: Episode, camera: str, steps: Sequence[int], shrink_to: 
     """With the channels as stored. Steps in ascending order are decoded in one pass, holding one frame at a time."""
     if not len(steps):
         return
+    require_undamaged(episode, camera)
     dataset, rows, done = episode.dataset, _rows(episode, camera, steps), 0
     if is_video(dataset, camera):
         file, decoded = _video_frames(episode, camera, rows)
@@ -76,6 +77,12 @@ def read_stored(episode: Episode, camera: str, steps: Sequence[int], shrink_to: 
     except ValueError as error:
         place = f"frame {steps[min(done, len(steps) - 1)]} of '{camera}' in episode {episode.number} ({file})"
         raise Damaged(f"Cannot read {place}: {error}. Replace this file. {SKIP_HINT}") from error
+
+
+def require_undamaged(episode: Episode, camera: str) -> None:
+    index = episode.dataset.index
+    if f"fault/{camera}" in index and index[f"count/fault/{camera}"][episode.number]:
+        raise Damaged(f"{index.entry(f'fault/{camera}', episode.number).tobytes().decode()} {SKIP_HINT}")
 
 
 def _rows(episode: Episode, camera: str, steps: Sequence[int]) -> np.ndarray:

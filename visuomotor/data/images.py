@@ -44,7 +44,7 @@ def verify(frames: Iterable[bytes], camera: str) -> None:
         try:
             decode(data, shrink_to=1)
         except ValueError as error:
-            raise Damaged(f"frame {step} of '{camera}' does not decode ({error})") from error
+            raise Damaged(f"frame {step} of {camera} does not decode ({error})") from error
 
 
 def check_size(*sides: int) -> None:

@@ -1,6 +1,7 @@
 """Builds a dataset's index: in parallel, resumably, and again only for the pieces that changed."""
 
 import collections
+import contextlib
 import hashlib
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,6 +11,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from jaxtyping import UInt64
 
+from visuomotor import hosts
 from visuomotor.data.index import MANIFEST, VERSION, Arrays, Index, merge_parts, write_part
 from visuomotor.errors import SKIP_HINT, Damaged, UserError
 from visuomotor.files import cache_root, claimed, digest, staged
@@ -52,12 +54,13 @@ def load_index(
     home = cache_root() / f"index-v{VERSION}" / digest(str(path), recipe, skip_damaged)
     keys = [digest(piece.key) for piece in pieces]
     folder = home / digest(keys)
-    if not (folder / MANIFEST).exists():
-        with claimed(folder):
-            if not (folder / MANIFEST).exists():
+    hosts.require_same({str(path): digest(home.name, folder.name)}, "Every host must see the same files at one path.")
+    if not hosts.first((folder / MANIFEST).exists):
+        with claimed(folder) if hosts.is_first() else contextlib.nullcontext():
+            if not hosts.first((folder / MANIFEST).exists):
                 parts = [home / "pieces" / f"{key}.npz" for key in keys]
                 _scan_missing(title, pieces, parts, skip_damaged, worker_count(workers) * (1 + is_remote(path)))
-                merge_parts(_contents(parts), folder)
+                hosts.first(lambda: merge_parts(_contents(parts), folder))
     index = Index(folder)
     if "id" not in index:
         cause = f" {index.damage[0][1]}" if index.damage else " Download or copy it again."
@@ -68,13 +71,14 @@ def load_index(
 def _scan_missing(title: str, pieces: Sequence[Piece], parts: Sequence[Path], skip: bool, workers: int) -> None:
     import joblib
 
-    present = list_folder(parts[0].parent)[0]
-    missing = [(piece, part) for piece, part in zip(pieces, parts, strict=True) if part.name not in present]
+    present = set(hosts.first(lambda: list(list_folder(parts[0].parent)[0])))
+    missing = hosts.mine([(piece, part) for piece, part in zip(pieces, parts, strict=True) if part.name not in present])
     backend = "loky" if sum(piece.size for piece, _ in missing) > _BYTES_WORTH_PROCESSES else "threading"
     pool = joblib.Parallel(max(1, min(workers, len(missing))), backend, return_as="generator_unordered")
-    with progress(f"Indexing {title}", len(pieces), "shards", done=len(pieces) - len(missing)) as advance:
+    with progress(f"Indexing {title}", len(missing), "shards") as advance:
         for _ in pool(joblib.delayed(_scan)(piece, part, skip) for piece, part in missing):
             advance()
+    hosts.barrier()
 
 
 def _scan(piece: Piece, part: Path, skip: bool) -> None:

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from visuomotor.config import DataConfig, SourceChoices, SourceConfig
 from visuomotor.data import records
-from visuomotor.data.catalog import MIXTURES
+from visuomotor.data.catalog import MIXTURES, NEVER_CORRECTED
 from visuomotor.data.clips import ClipSource
 from visuomotor.data.dataset import Dataset
-from visuomotor.data.discovery import Found, find_datasets
+from visuomotor.data.discovery import Found, find_datasets, held_out_split
 from visuomotor.data.opening import open_found, warned
 from visuomotor.errors import NotDownloaded, UserError
 from visuomotor.settings import stated
@@ -69,11 +69,9 @@ def open_mixture(
         own = stated(candidate.look_up(config.sources, SourceConfig()))
         key = f"data.sources.{dataset.name}" if own or len(candidates) > 1 else "data"
         dataset, base = dataclasses.replace(dataset, config_key=key), (bases or {}).get(_content(dataset))
-        yield (
-            candidate,
-            weight,
-            records.describe(dataset, candidate.built_in, stated(config, SourceChoices) | own, base),
-        )
+        shared = stated(config, SourceChoices)
+        shared |= {"pixels": "raw"} if config.pixels and candidate.built_in in NEVER_CORRECTED else {}
+        yield candidate, weight, records.describe(dataset, candidate.built_in, shared | own, base)
 
 
 def _leave_out(candidate: Candidate, fault: str) -> None:
@@ -108,9 +106,14 @@ def _weights(candidates: Sequence[Candidate], config: DataConfig) -> list[float]
     if absent := [name for name in named if name not in known and config.weights.get(name) != 0]:
         log.warning(f"{len(absent)} of the {len(named)} sources of {config.mixture} are missing: {', '.join(absent)}.")
     picks = bool(named or any(config.weights.values()))
-    weights = [
-        one.look_up(config.weights, named.get(one.built_in, float(not (one.in_root and picks)))) for one in candidates
-    ]
+
+    def unless_named(one: Candidate) -> float:
+        is_held_out = len(candidates) > 1 and held_out_split(one.found.root.name)
+        if is_held_out and one.found.name not in config.weights:
+            log.warning(f"{one.found.root} is named like a held-out split, so it is not trained on.")
+        return float(not (is_held_out or (one.in_root and picks)))
+
+    weights = [one.look_up(config.weights, named.get(one.built_in) or unless_named(one)) for one in candidates]
     if not any(weights):
         raise UserError(f"The mixture has none of these datasets: {_names(candidates)}. Check data.mixture and --data.")
     if unused := [candidate for candidate, weight in zip(candidates, weights, strict=True) if not weight]:

@@ -35,11 +35,14 @@ def split_episodes(
     An episode's content hash places it on a circle, and fold k holds out the k-th arc of length `fraction`. So folds
     do not overlap until they wrap round, and adding data moves no episode. Where that leaves a side with too few
     episodes, the arc's end moves; a source too small for that only trains, if another can be scored. Of identical
-    episodes only the first is used, and those whose ids are in `trained_before` are never held out.
+    episodes one is used, outside the validation splits if it can be. Those in `trained_before` are never held out.
     """
     ids = np.concatenate([source.dataset.ids for source in sources])
     is_first = np.zeros(len(ids), bool)
-    is_first[np.unique(ids, return_index=True)[1]] = True
+    order = np.argsort(
+        np.concatenate([2 * n + source.dataset.reserved for n, source in enumerate(sources)]), kind="stable"
+    )
+    is_first[order[np.unique(ids[order], return_index=True)[1]]] = True
     is_seen = np.isin(ids, np.array(trained_before, np.uint64))
     ends = np.cumsum([len(source.dataset) for source in sources])[:-1]
 
@@ -51,8 +54,8 @@ def split_episodes(
         if short := (distinct & (source.clip_counts == 0) & (source.windows.lengths > 0)).sum():
             log.warning(f"{name}: {short:,} episodes are shorter than a clip and are left out.")
         split, fault = _split(source, usable, seen[usable], fraction, fold)
-        if fault and not len(split.train):
-            raise UserError(f"{fault} Add episodes, or leave it out.")
+        if fault and not len(split.train) and len(sources) > 1:
+            raise UserError(f"{fault} Leave it out with --config.data.weights.{name}=0.")
         splits.append(split)
         faults += [fault] if fault else []
     if len(faults) == len(sources):

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Float32, Int
 
 from visuomotor.data.dataset import Dataset
+from visuomotor.data.frames import require_undamaged
 
 log = logging.getLogger(__name__)
 
@@ -32,9 +33,12 @@ def usable_windows(dataset: Dataset) -> Windows:
     dropped = {}
     if dataset.camera_names:
         cameras = [dataset.camera, dataset.camera_named(record.other_camera or dataset.camera)]
-        dropped["lack the camera's video"] = ~np.where(dataset.ids % 2, *map(dataset.filmed_by, cameras[::-1])) & (
-            stop > 0
+        damaged, filmed = (
+            np.where(dataset.ids % 2, *map(test, cameras[::-1])) for test in (dataset.damaged_in, dataset.filmed_by)
         )
+        if damaged.any() and not dataset.skip_damaged:
+            require_undamaged(episode := dataset[int(damaged.argmax())], episode.camera)
+        dropped = {"are damaged in the camera": damaged, "lack the camera's video": ~filmed & ~damaged & (stop > 0)}
     if record.keep_if:
         dropped[f"do not have `{record.keep_if}`"] = ~(np.abs(dataset.index[f"episode/{record.keep_if}"]) > 0)
     if dataset.skip_damaged:

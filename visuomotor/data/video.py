@@ -1,6 +1,5 @@
 """Decodes frames straight from a video's packets, so that a clip costs a ranged read and no container is opened."""
 
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, cast
 
@@ -16,8 +15,6 @@ from visuomotor.data.images import MAX_SIDE, Image
 STEP = np.dtype([("start", "<i4"), ("packet", "<i4")])
 DECODER_OPTIONS = {"err_detect": "crccheck+bitstream+buffer", "max_pixels": str(MAX_SIDE**2)}
 
-_idle = threading.local()
-
 
 class Stream(NamedTuple):
     """What a container says about its video."""
@@ -25,9 +22,8 @@ class Stream(NamedTuple):
     file: str
     codec: str
     extradata: str  # In hexadecimal.
-    width: int
-    height: int
-    turns: int  # Quarter turns, anticlockwise, that stand a frame upright.
+    settings: dict[str, Any]  # Attributes of the decoder.
+    orientation: tuple[bool, int, int]  # Whether to transpose a frame, then the direction of its rows and its columns.
     colorspace: int
     color_range: int
 
@@ -40,8 +36,12 @@ def decode(
 ) -> Iterator[tuple[int, Image]]:
     """Each wanted packet's picture, once, in the order of showing. Raises ValueError for a damaged stream."""
     depth = np.bincount(starts, minlength=wanted.max() + 2) - np.bincount(wanted + 1)
-    needed, keep = np.flatnonzero(np.cumsum(depth) > 0), set(wanted.tolist())
-    decoder, reformatter = _take_decoder(stream)
+    needed, keep, keyframes = np.flatnonzero(np.cumsum(depth) > 0), set(wanted.tolist()), set(starts.tolist())
+    # A decoder is never reused: it would remember parameters that another stream had changed on the way.
+    decoder, reformatter = cast(Any, av.CodecContext.create(stream.codec, "r")), VideoReformatter()
+    for name, value in (stream.settings | {"thread_count": 1, "options": dict(DECODER_OPTIONS)}).items():
+        setattr(decoder, name, value)
+    decoder.extradata = bytes.fromhex(stream.extradata) or None
 
     def pictures(packet: av.Packet | None) -> Iterator[tuple[int, Image]]:
         for frame in decoder.decode(packet):
@@ -49,14 +49,13 @@ def decode(
                 raise ValueError("the video is corrupt")
             if frame.pts in keep:
                 frame.colorspace, frame.color_range = stream.colorspace, stream.color_range
-                image = reformatter.reformat(frame, format="rgb24", threads=1).to_ndarray()
-                yield frame.pts, np.ascontiguousarray(np.rot90(image, stream.turns))
+                yield frame.pts, upright(reformatter.reformat(frame, format="rgb24", threads=1).to_ndarray(), stream)
 
     try:
         for number, data, gap in zip(needed.tolist(), read(needed), np.diff(needed, append=-1).tolist(), strict=True):
             packet = av.Packet(len(data))  # Made this way, it has the padding that decoders read into.
             packet.update(data)
-            packet.pts = number
+            packet.pts, packet.is_keyframe = number, number in keyframes
             if stream.codec == "h264":  # A picture that is neither wanted nor referred to is not decoded.
                 decoder.skip_frame = "DEFAULT" if number in keep else "NONREF"
             yield from pictures(packet)
@@ -65,16 +64,8 @@ def decode(
                 decoder.flush_buffers()
     except av.FFmpegError as error:
         raise ValueError(f"the video does not decode ({error.strerror})") from error
-    except GeneratorExit:
-        decoder.flush_buffers()
-    _idle.decoder = stream[1:], decoder, reformatter
 
 
-def _take_decoder(stream: Stream) -> tuple[Any, VideoReformatter]:
-    """The thread's last decoder if it suits, since a new one has to allocate its pictures."""
-    settings, decoder, reformatter = _idle.__dict__.pop("decoder", (None, None, None))
-    if settings != stream[1:]:
-        decoder, reformatter = cast(Any, av.CodecContext.create(stream.codec, "r")), VideoReformatter()
-        decoder.width, decoder.height, decoder.thread_count = stream.width, stream.height, 1
-        decoder.extradata, decoder.options = bytes.fromhex(stream.extradata) or None, dict(DECODER_OPTIONS)
-    return decoder, reformatter
+def upright(image: Image, stream: Stream) -> Image:
+    is_transposed, rows, columns = stream.orientation
+    return np.ascontiguousarray((image.swapaxes(0, 1) if is_transposed else image)[::rows, ::columns])

@@ -1,21 +1,19 @@
 """What is to be run, checked before anything is submitted, and the line of shell that runs it on a host."""
 
 import dataclasses
-import importlib
 import json
 import os
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from visuomotor.config import TrainConfig
 from visuomotor.errors import UserError
 from visuomotor.files import digest
 from visuomotor.hardware import Pod
 from visuomotor.launch.shell import join, quote
 from visuomotor.presets import find_system, load_config, preset_files
-from visuomotor.settings import validate
 from visuomotor.storage import local_path
+from visuomotor.train.mesh import mesh_shape
 
 _NAME = re.compile(r"[a-z]([-a-z0-9]{0,38}[a-z0-9])?")  # xpk's rule, which is the strictest.
 _SECRET = re.compile(r"\b(\w*(?:API_KEY|ACCESS_KEY|TOKEN|SECRET|PASSWORD))=")
@@ -69,8 +67,9 @@ def make_job(
         raise UserError(
             f"--name is '{name}'. Use up to 40 lower-case letters, digits and inner hyphens, a letter first."
         )
-    values = load_config(config, overrides).to_dict()
-    _check_settings(values, pod.chips * slices)
+    loaded = load_config(config, overrides)
+    values, settings = loaded.to_dict(), find_system(loaded.get("system")).settings_of(loaded)
+    mesh_shape(settings.mesh, pod.chips * slices, settings.batch_size, settings.compute.microbatches)
     preset = config if config in preset_files() else None
     cache = os.environ.get("VISUOMOTOR_CACHE") or None
     return Job(
@@ -121,21 +120,3 @@ def _name_for(workdir: str) -> str:
 def _as_json(values: Mapping[str, Any]) -> str:
     """JSON never has three quotes in a row, so a raw string can hold it."""
     return json.dumps(values, default=lambda value: value.tolist() if hasattr(value, "tolist") else str(value))
-
-
-def _check_settings(values: Mapping[str, Any], devices: int) -> None:
-    system = find_system(values.get("system"))
-    declared = vars(importlib.import_module(f"{system.__name__}.config")).values()
-    [kind] = [
-        kind
-        for kind in declared
-        if isinstance(kind, type) and issubclass(kind, TrainConfig) and kind.system == values["system"]
-    ]
-    settings = validate(kind, values)
-    axes = {f"mesh.{axis}": size for axis, size in dataclasses.asdict(settings.mesh).items()}
-    for key, size in axes.items():
-        if size and devices % size:
-            raise UserError(f"{key} is {size}. Set it to a divisor of the number of devices, {devices}.")
-    ways = devices // axes.get("mesh.tensor", 1)
-    if settings.batch_size % ways:
-        raise UserError(f"batch_size is {settings.batch_size}, for {devices} devices. Set it to a multiple of {ways}.")

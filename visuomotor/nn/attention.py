@@ -1,28 +1,69 @@
-"""The one attention function."""
+"""The one attention function, over XLA's products, cuDNN's kernel or the TPU's splash kernel."""
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 
+from visuomotor.nn import placement
 from visuomotor.nn.precision import matmul
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
 
+    Queries = Float[Array, "batch queries heads dim"]
+    Keys = Float[Array, "batch keys heads dim"]
 
-def attend(
-    query: Float[Array, "batch queries heads dim"],
-    key: Float[Array, "batch keys heads dim"],
-    value: Float[Array, "batch keys heads dim"],
-    dtype: str,
-) -> Float[Array, "batch queries heads dim"]:
-    """Scaled dot-product attention, with the softmax in float32."""
-    query = query.transpose(0, 2, 1, 3) * query.shape[-1] ** -0.5
+# With fewer keys than this the scores are small, and a fused kernel has little to save.
+_FEWEST_KEYS = {"cuda": 128, "tpu": 512}
+_TPU_BLOCK = 128
+
+
+def attend(query: Queries, key: Keys, value: Keys, dtype: str, kernel: str = "auto") -> Queries:
+    """Scaled dot-product attention, with the softmax in float32. Fused kernels need bfloat16 on an accelerator."""
+    platform, dim = placement.platform(), query.shape[-1]
+    is_wanted = kernel == "fused" or (kernel == "auto" and key.shape[1] >= _FEWEST_KEYS.get(platform, 0))
+    if is_wanted and dtype == "bfloat16":
+        operands = [x.astype(jnp.bfloat16) for x in (query, key, value)]
+        if platform == "tpu":
+            return _on_each_device(splash, *operands)
+        if platform == "cuda" and dim % 8 == 0 and dim <= 128 and _has_cudnn_attention():
+            return jax.nn.dot_product_attention(*operands, implementation="cudnn")
+    query = query.transpose(0, 2, 1, 3) * dim**-0.5
     logits = matmul(query, key.transpose(0, 2, 3, 1), dtype, wide=True)
     weights = jnp.exp(logits - jax.lax.stop_gradient(logits.max(-1, keepdims=True)))
     # Dividing afterwards saves a pass over the weights, the largest array here.
     mixed = matmul(weights, value.transpose(0, 2, 1, 3), dtype) / weights.sum(-1, keepdims=True)
     return mixed.transpose(0, 2, 1, 3)
+
+
+def _has_cudnn_attention() -> bool:
+    """It came with Ampere, so Colab's T4 lacks it."""
+    device = jax.local_devices()[0]
+    return "NVIDIA" in device.device_kind and float(device.compute_capability) >= 8
+
+
+def _on_each_device(function: Callable[..., Queries], query: Queries, key: Keys, value: Keys) -> Queries:
+    """XLA cannot split a Pallas kernel, so each device runs it on its own clips and heads."""
+    if placement.is_split():
+        spec = placement.spec_of(query.shape, placement.BATCH, None, placement.TENSOR)
+        function = jax.shard_map(function, in_specs=spec, out_specs=spec, check_vma=False)
+    return function(query, key, value)
+
+
+def splash(query: Queries, key: Keys, value: Keys, interpret: bool = False) -> Queries:
+    """The kernel takes whole blocks, so the tokens are padded and the padding is masked."""
+    from jax.experimental.pallas.ops.tpu import splash_attention as kernels
+
+    def padded(x: Keys) -> Float[Array, "batch heads tokens dim"]:
+        return jnp.pad(x, [(0, 0), (0, -x.shape[1] % _TPU_BLOCK), (0, 0), (0, 0)]).swapaxes(1, 2)
+
+    q, k, v = padded(query * query.shape[-1] ** -0.5), padded(key), padded(value)
+    mask = kernels.MultiHeadMask([kernels.FullMask((q.shape[2], k.shape[2]))] * q.shape[1])
+    segments = kernels.SegmentIds(jnp.zeros(q.shape[2], int), (jnp.arange(k.shape[2]) >= key.shape[1]).astype(int))
+    run = kernels.make_splash_mha_single_device(mask, interpret=interpret)
+    return jax.vmap(functools.partial(run, segment_ids=segments))(q, k, v).swapaxes(1, 2)[:, : query.shape[1]]

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 import jax
 import jax.numpy as jnp
 
+from visuomotor.nn.placement import platform
+
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
 
@@ -17,7 +19,7 @@ def resolve_dtype(name: str) -> str:
     """Turns `auto` into bfloat16 where the hardware multiplies it natively, and into float32 elsewhere."""
     if name != "auto":
         return name
-    return "bfloat16" if jax.default_backend() != "cpu" or _cpu_has_bfloat16() else "float32"
+    return "bfloat16" if platform() != "cpu" or _cpu_has_bfloat16() else "float32"
 
 
 @functools.cache
@@ -32,7 +34,7 @@ def matmul(
     """A product with operands in `dtype`, in the backward pass too. With `wide`, the result is always float32."""
     if dtype == "float32":  # Accelerators would otherwise round the operands.
         return jnp.matmul(left, right, precision="highest")
-    if wide or jax.default_backend() == "cpu":  # CPUs have bfloat16 products but no other bfloat16 arithmetic.
+    if wide or platform() == "cpu":  # CPUs have bfloat16 products but no other bfloat16 arithmetic.
         return _bfloat16_product(left.astype(jnp.float32), right.astype(jnp.float32))
     return jnp.matmul(left.astype(dtype), right.astype(dtype))
 

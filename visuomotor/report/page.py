@@ -5,6 +5,7 @@ import dataclasses
 import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import jinja2
 import numpy as np
@@ -18,8 +19,7 @@ from visuomotor.report.table import Table
 _HISTOGRAMS_PER_ROW = 7
 
 
-@dataclasses.dataclass(frozen=True)
-class Picture:
+class Picture(NamedTuple):
     uri: str
     caption: str
 

@@ -1,10 +1,12 @@
 """Orbax checkpoints of one stage: a folder for each step, with the items `model` and `optimizer`."""
 
 import contextlib
+import re
 import shutil
 import tempfile
+import uuid
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +14,9 @@ import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
+from visuomotor import hosts
 from visuomotor.errors import UserError
-from visuomotor.files import publish
-from visuomotor.storage import is_remote, list_folder, on_disk, remove_folder
+from visuomotor.storage import copy_file, copy_files, is_remote, list_files, list_folder, on_disk, remove_folder
 from visuomotor.train.step import TrainState, Tree
 
 KEPT = 2
@@ -35,33 +37,75 @@ def latest_step(folder: Path) -> int | None:
 
 @contextlib.contextmanager
 def saver(folder: Path, before_commit: Callable[[], None] = lambda: None) -> Iterator[Save]:
-    """Yields a function that saves in the background. Saves that a kill interrupted are cleared away."""
-    if not is_remote(folder):
-        with _manager(folder) as manager:
-            yield lambda step, train: _save(manager, step, train)
+    """Yields a function that all hosts call to save in the background. Saves that a kill interrupted are cleared."""
+    if is_remote(folder):
+        with tempfile.TemporaryDirectory(prefix="visuomotor-") as scratch:
+            yield from _bucket_saver(folder, Path(scratch, folder.name), before_commit)
         return
 
-    def upload(step: int) -> None:
-        manager.wait_until_finished()
+    def save(step: int, train: TrainState) -> None:
         before_commit()
-        _prune(folder)
-        publish(Path(scratch, str(step)), folder / str(step), MARKER)
+        with _writing(folder):
+            _save(manager, step, train)
+
+    # Orbax merges its OCDBT files through a glob that it does not escape, which loses them under a path with `[`.
+    manager = _manager(folder, KEPT, merged="[" not in str(folder), first_host=0)
+    try:
+        yield save
+    finally:
+        with _writing(folder):
+            manager.close()
+
+
+def _bucket_saver(folder: Path, scratch: Path, before_commit: Callable[[], None]) -> Iterator[Save]:
+    """Orbax needs to rename folders, which S3 cannot. So each host writes its own shards to disk, and sends them."""
+
+    def send(step: int) -> None:
+        with _writing(scratch):
+            manager.wait_until_finished()
+        own, target, name = scratch / str(step), folder / str(step), f"{attempt}/{step}"
+        hosts.first(before_commit, f"{name}/checked")
+        # Orbax's own descriptions of the whole begin with an underscore, and every host has the same.
+        files = [file for file in list_files(own, hidden=True) if hosts.is_first() or "/_" not in f"/{file}"]
+        copy_files(own, target, [file for file in files if file != MARKER])
+        hosts.barrier(f"{name}/sent")
+        hosts.first(lambda: commit(own, target), f"{name}/committed")
+
+    def commit(own: Path, target: Path) -> None:
+        copy_file(own / MARKER, target / MARKER)
         _prune(folder)
 
     def save(step: int, train: TrainState) -> None:
-        sending.pop().result()
-        _save(manager, step, train)
-        sending.append(sender.submit(upload, step))
+        if sending:
+            sending.pop().result()
+        with _writing(scratch):
+            _save(manager, step, train)
+        sending.append(sender.submit(send, step))
 
-    # Orbax needs to rename folders, which S3 cannot, so a checkpoint is written to disk and then sent.
+    hosts.first(lambda: _prune(folder))
+    attempt, sending = hosts.first(lambda: uuid.uuid4().hex), list[Future[None]]()
+    scratch.mkdir()
+    is_alone = hosts.group.count == 1
     with (
-        tempfile.TemporaryDirectory(prefix="visuomotor-") as scratch,
-        _manager(Path(scratch), kept=1) as manager,
+        _manager(scratch, 1, merged=is_alone, first_host=0 if is_alone else None) as manager,
         ThreadPoolExecutor(1) as sender,
     ):
-        sending = [sender.submit(_prune, folder)]
         yield save
-        sending.pop().result()
+        for last in sending:
+            last.result()
+
+
+@contextlib.contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # TensorStore reports a full disk as a ValueError.
+        if not (cause := re.search(r"No space left on device|Disk quota exceeded|File too large", str(error))):
+            raise
+        raise UserError(
+            f"A checkpoint could not be written in {folder}: {cause[0].lower()}. The one before it is whole. "
+            "Make room, and run the same command to resume."
+        ) from error
 
 
 def _prune(folder: Path) -> None:
@@ -80,10 +124,13 @@ def remove_stage(folder: Path) -> None:
     remove_folder(folder)
 
 
-def _manager(folder: Path, kept: int = KEPT) -> ocp.CheckpointManager:
-    options = ocp.CheckpointManagerOptions(max_to_keep=kept, cleanup_tmp_directories=True)
-    # Orbax merges its OCDBT files through a glob that it does not escape, which loses them under a path with `[`.
-    handler = ocp.StandardCheckpointHandler(use_ocdbt="[" not in str(folder))
+def _manager(folder: Path, kept: int, merged: bool, first_host: int | None) -> ocp.CheckpointManager:
+    """Without a `first_host`, each host keeps a folder of its own."""
+    sharing = ocp.options.MultiprocessingOptions(primary_host=first_host)
+    options = ocp.CheckpointManagerOptions(
+        max_to_keep=kept, cleanup_tmp_directories=True, create=first_host is not None, multiprocessing_options=sharing
+    )
+    handler = ocp.StandardCheckpointHandler(use_ocdbt=merged, multiprocessing_options=sharing)
     return ocp.CheckpointManager(folder, options=options, item_handlers=dict.fromkeys(("model", "optimizer"), handler))
 
 
@@ -92,15 +139,15 @@ def _save(manager: ocp.CheckpointManager, step: int, train: TrainState) -> None:
     manager.save(step, args=ocp.args.Composite(**items), force=True)
 
 
-def restore(folder: Path, abstract: TrainState) -> TrainState:
-    """The latest state, in the shardings of `abstract`, whatever devices saved it."""
-    model, optimizer = (_restore_item(folder, name, target) for name, target in _items(abstract).items())
+def restore(folder: Path, step: int, abstract: TrainState) -> TrainState:
+    """The state in the shardings of `abstract`, whatever devices saved it."""
+    model, optimizer = (_restore_item(folder / str(step), name, target) for name, target in _items(abstract).items())
     return TrainState(optimizer["step"], model["params"], model["state"], optimizer["moments"])
 
 
 def restore_model(folder: Path) -> tuple[Tree, Tree]:
     """The latest parameters and task state, on one device."""
-    model = _restore_item(folder, "model", None)
+    model = _restore_item(folder / str(latest_step(folder)), "model", None)
     return model["params"], model["state"]
 
 
@@ -111,18 +158,18 @@ def _items(train: TrainState) -> dict[str, Tree]:
     }
 
 
-def _restore_item(folder: Path, name: str, target: Tree | None) -> Any:
-    step = folder / str(latest_step(folder))
+def _restore_item(step: Path, name: str, target: Tree | None) -> Any:
+    """Through the bare handler, which waits for no other host."""
+    handler = ocp.StandardCheckpointHandler()
     with on_disk(step / name, folder=True) as item:
         try:
-            with ocp.StandardCheckpointer() as checkpointer:
-                if target is None:
-                    here = jax.device_put(0, jax.local_devices()[0]).sharding
-                    stored: Any = ocp.StandardCheckpointHandler().metadata(epath.Path(item))
-                    target = jax.tree.map(
-                        lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=here), stored.tree
-                    )
-                return checkpointer.restore(item, target)
+            if target is None:
+                here = jax.device_put(0, jax.local_devices()[0]).sharding
+                stored: Any = handler.metadata(epath.Path(item))
+                target = jax.tree.map(
+                    lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=here), stored.tree
+                )
+            return handler.restore(epath.Path(item), args=ocp.args.StandardRestore(target))
         except Exception as error:  # Orbax wraps storage faults in a bare Exception.
             raise UserError(
                 f"The checkpoint {step} cannot be read ({str(error)[:200]}). Copy it again, or remove that folder to "

@@ -1,7 +1,12 @@
-"""One writer for a workdir: a file lock on a disk, and in a bucket a file that its holder keeps renewing."""
+"""One writer for a workdir. The job's first host holds a lease: a file that it keeps renewing.
+
+File locks do not reach across buckets or some cluster file systems. On a disk one is held as well, so that a job on
+the same machine learns at once whether the last one is alive.
+"""
 
 import contextlib
 import logging
+import socket
 import threading
 import time
 import uuid
@@ -10,79 +15,85 @@ from pathlib import Path
 
 import filelock
 
+from visuomotor import hosts
 from visuomotor.errors import UserError
-from visuomotor.storage import is_remote
+from visuomotor.files import write_text
+from visuomotor.storage import is_remote, remove_file
 
 log = logging.getLogger(__name__)
 
+LEASE = ".lease"
 RENEWAL_SECONDS = 5.0
 _RENEWALS_MISSED = 6  # Then the holder is taken for dead. No clocks are compared.
+_held: dict[str, str] = {}
 
 
 @contextlib.contextmanager
 def locked(path: Path) -> Iterator[None]:
-    taken = UserError(f"Another job is writing to {path}. Wait for it, or choose another workdir.")
-    if is_remote(path):
-        with _leased(path / ".lock", taken):
-            yield
-        return
-    path.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = filelock.FileLock(path / ".lock", blocking=False).acquire()
-    except filelock.Timeout as error:
-        raise taken from error
-    with lock:
+    with contextlib.ExitStack() as stack:
+        if hosts.is_first():
+            if not is_remote(path):
+                path.mkdir(parents=True, exist_ok=True)
+                try:
+                    stack.enter_context(filelock.FileLock(path / ".lock", blocking=False))
+                except filelock.Timeout as error:
+                    raise _taken(path) from error
+            stack.enter_context(_leased(path))
         yield
 
 
+def require_held(path: Path) -> None:
+    """A job that was frozen for long may have lost its workdir to another, and must then write nothing more."""
+    if (holder := _held.get(str(path))) and not _read(path).startswith(holder):
+        raise UserError(f"Another job has taken over {path}, so this one stops.")
+
+
 @contextlib.contextmanager
-def _leased(file: Path, taken: UserError) -> Iterator[None]:
-    holder, stop = uuid.uuid4().hex, threading.Event()
-    if seen := _read(file):
-        log.info(
-            f"Waiting up to {RENEWAL_SECONDS * _RENEWALS_MISSED:.0f} s to see whether the last job is still alive."
-        )
-        for _ in range(_RENEWALS_MISSED):
-            time.sleep(RENEWAL_SECONDS)
-            if not (now := _read(file)):
-                break
-            if now != seen:
-                raise taken
-    file.write_text(holder)
-    time.sleep(RENEWAL_SECONDS / 4)  # Of two jobs that start together, the later write stands.
-    if _read(file) != holder:
-        raise taken
+def _leased(path: Path) -> Iterator[None]:
+    machine = f"{socket.gethostname()} "
+    holder, stop = machine + uuid.uuid4().hex, threading.Event()
+    if (seen := _read(path)) and (is_remote(path) or not seen.startswith(machine)):
+        _wait_for_lapse(path, seen)
+    write_text(path / LEASE, holder)
+    if is_remote(path):
+        time.sleep(RENEWAL_SECONDS / 4)  # Of two jobs that start together, the later write stands.
+    if _read(path) != holder:
+        raise _taken(path)
 
     def renew() -> None:
         while not stop.wait(RENEWAL_SECONDS):
             with contextlib.suppress(Exception):  # The next renewal tries again.
-                if _read(file).startswith(holder):
-                    file.write_text(f"{holder} {time.monotonic()}")
+                if _read(path).startswith(holder):
+                    write_text(path / LEASE, f"{holder} {time.monotonic()}")
 
-    renewer = threading.Thread(target=renew, daemon=True)
-    renewer.start()
-    _held[str(file)] = holder
+    (renewer := threading.Thread(target=renew, daemon=True)).start()
+    _held[str(path)] = holder
     try:
         yield
     finally:
         stop.set()
         renewer.join()
-        del _held[str(file)]
-        if _read(file).startswith(holder):
-            file.unlink()
+        del _held[str(path)]
+        if _read(path).startswith(holder):
+            remove_file(path / LEASE)
 
 
-_held: dict[str, str] = {}
+def _wait_for_lapse(path: Path, seen: str) -> None:
+    log.info(f"Waiting up to {RENEWAL_SECONDS * _RENEWALS_MISSED:.0f} s to see whether the last job is still alive.")
+    for _ in range(_RENEWALS_MISSED):
+        time.sleep(RENEWAL_SECONDS)
+        if not (now := _read(path)):
+            return
+        if now != seen:
+            raise _taken(path)
 
 
-def require_held(path: Path) -> None:
-    """A job that was frozen for long may have lost its workdir to another, and must then write nothing more."""
-    if (holder := _held.get(str(path / ".lock"))) and not _read(path / ".lock").startswith(holder):
-        raise UserError(f"Another job has taken over {path}, so this one stops.")
+def _taken(path: Path) -> UserError:
+    return UserError(f"Another job is writing to {path}. Wait for it, or choose another workdir.")
 
 
-def _read(file: Path) -> str:
+def _read(path: Path) -> str:
     try:
-        return file.read_text()
+        return (path / LEASE).read_text()
     except FileNotFoundError:
         return ""

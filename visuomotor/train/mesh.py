@@ -1,38 +1,98 @@
 """The device mesh, and where batches and state lie on it."""
 
+import math
+import re
+from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+import numpy as np
+from jax.experimental import mesh_utils
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from visuomotor.config import MeshConfig
 from visuomotor.errors import UserError
+from visuomotor.nn.placement import BATCH
 
+AXES = ("data", "fsdp", "tensor")
 _SMALLEST_SHARDED = 2**14  # Values. Gathering a smaller array costs more than keeping a copy.
+# By a weight's name, the axis that `tensor` splits: the outputs of a block's first layers, and its last ones' inputs.
+_TENSOR_RULES = {r"/(query|key|value|up|gate)/(kernel|bias)$": -1, r"/(out|down)/kernel$": 0}
+
+AnyMesh = Mesh | AbstractMesh
 
 
-def make_mesh(config: MeshConfig, batch_size: int) -> Mesh:
-    """Batches are split over both axes, and large arrays of the state over `fsdp`."""
-    devices = jax.device_count()
-    if devices % config.fsdp:
-        raise UserError(f"mesh.fsdp is {config.fsdp}. Set it to a divisor of the number of devices, {devices}.")
-    if batch_size % devices:
-        raise UserError(f"batch_size is {batch_size}. Set it to a multiple of the number of devices, {devices}.")
-    return jax.make_mesh((devices // config.fsdp, config.fsdp), ("data", "fsdp"), (AxisType.Auto,) * 2)
+def mesh_shape(config: MeshConfig, devices: int, batch_size: int, microbatches: int = 1) -> tuple[int, int, int]:
+    """The devices left over are data-parallel. Batches are split over `data` and `fsdp`."""
+    if devices % (config.fsdp * config.tensor):
+        raise UserError(
+            f"mesh.fsdp is {config.fsdp} and mesh.tensor {config.tensor}. Their product must be a divisor of the "
+            f"number of devices, {devices}."
+        )
+    if batch_size % (ways := devices // config.tensor * microbatches):
+        raise UserError(
+            f"batch_size is {batch_size}. Set it to a multiple of {ways}: the number of devices, {devices}, over "
+            f"mesh.tensor and times compute.microbatches. Or raise mesh.tensor."
+        )
+    return devices // (config.fsdp * config.tensor), config.fsdp, config.tensor
 
 
-def batch_sharding(mesh: Mesh) -> NamedSharding:
-    return NamedSharding(mesh, PartitionSpec(("data", "fsdp")))
+def make_mesh(config: MeshConfig, batch_size: int, microbatches: int = 1) -> Mesh:
+    shape = mesh_shape(config, jax.device_count(), batch_size, microbatches)
+    return Mesh(arrange(shape, jax.devices()), AXES, axis_types=(AxisType.Auto,) * 3)
 
 
-def shard_state(shapes: Any, mesh: Mesh) -> Any:
-    """The same shapes with shardings: each large array is split along its longest axis that divides evenly."""
+def abstract_mesh(shape: tuple[int, int, int]) -> AbstractMesh:
+    return AbstractMesh(shape, AXES, (AxisType.Auto,) * 3)
 
-    def place(leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-        ways, spec = mesh.shape["fsdp"], PartitionSpec()
-        axes = [axis for axis, size in enumerate(leaf.shape) if size % ways == 0]
-        if ways > 1 and axes and leaf.size >= _SMALLEST_SHARDED:
-            spec = PartitionSpec(*[None] * max(axes, key=leaf.shape.__getitem__), "fsdp")
-        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=NamedSharding(mesh, spec))
 
-    return jax.tree.map(place, shapes)
+def arrange(shape: tuple[int, int, int], devices: Sequence[Any]) -> np.ndarray:
+    """The slow network between slices, or between GPU nodes, carries the outermost axes: `data` first."""
+    slices = len({getattr(device, "slice_index", 0) for device in devices})
+    if slices == 1:
+        return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+    between: list[int] = []
+    for size in shape:
+        between.append(math.gcd(size, slices // math.prod(between)))
+    within = [size // outer for size, outer in zip(shape, between, strict=True)]
+    return mesh_utils.create_hybrid_device_mesh(within, between, devices, allow_split_physical_axes=True)
+
+
+def batch_sharding(mesh: AnyMesh) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec(BATCH))
+
+
+def own_rows(mesh: Mesh, batch_size: int) -> np.ndarray:
+    """The rows of a global batch that this host's devices hold, in order."""
+    places = batch_sharding(mesh).addressable_devices_indices_map((batch_size,)).values()
+    return np.unique(np.concatenate([np.arange(batch_size)[place] for place in places if place]))
+
+
+def put_batch(rows: Any, mesh: Mesh, batch_size: int) -> Any:
+    """The global batch, from each host's `own_rows`."""
+    sharding = batch_sharding(mesh)
+    return jax.tree.map(lambda x: jax.make_array_from_process_local_data(sharding, x, (batch_size, *x.shape[1:])), rows)
+
+
+def to_host(tree: Any) -> Any:
+    """Whole arrays on every host, all of which must call this."""
+    from jax.experimental import multihost_utils
+
+    return jax.device_get(tree) if jax.process_count() == 1 else multihost_utils.process_allgather(tree, tiled=True)
+
+
+def shard_state(shapes: Any, mesh: AnyMesh) -> Any:
+    """The same shapes with shardings. `fsdp` splits each large array along its longest axis that allows it."""
+
+    def place(path: Any, leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        name = "/" + jax.tree_util.keystr(path, simple=True, separator="/")
+        spec: list[str | None] = [None] * leaf.ndim
+        for pattern, axis in _TENSOR_RULES.items():
+            if mesh.shape["tensor"] > 1 and re.search(pattern, name) and leaf.shape[axis] % mesh.shape["tensor"] == 0:
+                spec[axis] = "tensor"
+        free = [axis for axis, size in enumerate(leaf.shape) if not spec[axis] and size % mesh.shape["fsdp"] == 0]
+        if mesh.shape["fsdp"] > 1 and free and leaf.size >= _SMALLEST_SHARDED:
+            spec[max(free, key=leaf.shape.__getitem__)] = "fsdp"
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=NamedSharding(mesh, PartitionSpec(*spec)))
+
+    return jax.tree.map_with_path(place, shapes)

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from visuomotor import cluster, hosts
 from visuomotor.config import TrainConfig
 from visuomotor.data.clips import ClipSource
 from visuomotor.data.mixture import block_counts, mixture_table, source_shares
@@ -21,14 +22,25 @@ from visuomotor.errors import UserError
 from visuomotor.settings import validate
 from visuomotor.train import workdir
 from visuomotor.train.lease import locked
+from visuomotor.train.metrics import import_wandb
 from visuomotor.train.run_folder import FORMAT_VERSION, Run, Span, open_run
 from visuomotor.workers import worker_count
 
 log = logging.getLogger(__name__)
 
 
-def resumable_run(path: Path, config: TrainConfig) -> Run | None:
-    """The run already in a workdir, if there is one. It must have the same config."""
+def checked_run(path: Path, config: TrainConfig) -> Run | None:
+    """The checks that come before any long work. Gives the run already in the workdir, if there is one."""
+    settings = {"config": dataclasses.asdict(config) | {"workers": None}}
+    hosts.require_same(settings, "Run the same command on every host.")
+    if config.wandb.project:
+        import_wandb()
+    record = hosts.first(lambda: run.record if (run := _resumable_run(path, config)) else None)
+    cluster.require_shared(path, "the workdir", "Choose one in a bucket or on a shared file system.")
+    return Run(path, record) if record else None
+
+
+def _resumable_run(path: Path, config: TrainConfig) -> Run | None:
     if before := workdir.started_run(path):
         workdir.require_same(path, {"system": before.record["config"].get("system")}, {"system": config.system})
         stored = dataclasses.asdict(validate(type(config), before.record["config"]))
@@ -66,14 +78,15 @@ def writable_run(
         "stages": [span._asdict() for span in spans],
         "data": [{"name": source.dataset.name, "path": str(source.dataset.path)} for source in sources],
     }
-    with locked(path):
-        if before := resumable_run(path, config):
+    hosts.require_same(inputs, "Give every host the same data and backbone.")
+
+    def start() -> dict[str, Any]:
+        if before := _resumable_run(path, config):
             # A source's rate matters only through its stride.
             free = [f"data.{name}.record.rate_hz" for name in inputs["data"]]
             free += ["init_from"] if config.init_from and not parent else []
             workdir.require_same(path, before.record["inputs"], inputs, free)
-            run = Run(path, before.record | record)
-            workdir.continue_run(before, run)
+            workdir.continue_run(before, run := Run(path, before.record | record))
         else:
             inherited = parent.trained_ids() if parent else np.zeros(0, np.uint64)
             splits, decided = plan_data(sources, config, inherited)
@@ -81,7 +94,10 @@ def writable_run(
             trained = [source.dataset.ids[split.train] for source, split in zip(sources, splits, strict=True)]
             workdir.begin_run(run, splits, np.unique(np.concatenate([inherited, *trained])))
         log.info(mixture_table(sources, run.splits(), run.block(sources)).as_text())
-        yield run
+        return run.record
+
+    with locked(path):
+        yield Run(path, hosts.first(start))
 
 
 def plan_data(

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast, runtime_checkable
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax.sharding import Mesh
 
 from visuomotor.config import OptimizerConfig
-from visuomotor.train.mesh import shard_state
+from visuomotor.nn.placement import in_microbatches
+from visuomotor.train.mesh import AnyMesh, shard_state
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Int, PRNGKeyArray, Scalar
@@ -30,14 +31,22 @@ class Task(Protocol):
     ) -> tuple[Scalar, tuple[Tree, Metrics]]: ...
 
 
+@runtime_checkable
+class Separable(Protocol):
+    """A task whose loss is a mean of terms that each come from one row, and that leaves its state alone.
+
+    The trainer accumulates its gradients. Any other task sees the whole batch, and splits its own networks' calls.
+    """
+
+    def count(self, batch: Tree) -> Any:
+        """How many terms the mean is over."""
+
+
 class TrainState(NamedTuple):
     step: Int[Array, ""]  # Updates made in this stage.
     params: Tree
     state: Tree
     optimizer: Tree
-
-
-Step = Callable[[TrainState, Tree, "PRNGKeyArray"], tuple[TrainState, Metrics]]
 
 
 def make_optimizer(config: OptimizerConfig, steps: int) -> optax.GradientTransformation:
@@ -56,7 +65,7 @@ def make_optimizer(config: OptimizerConfig, steps: int) -> optax.GradientTransfo
 
 
 def make_init(
-    task: Task, optimizer: optax.GradientTransformation, mesh: Mesh
+    task: Task, optimizer: optax.GradientTransformation, mesh: AnyMesh
 ) -> tuple[Callable[[PRNGKeyArray], TrainState], TrainState]:
     """A function that builds the state straight into its shardings, and that state's shapes and shardings."""
 
@@ -68,17 +77,47 @@ def make_init(
     return jax.jit(init, out_shardings=shardings_of(abstract)), abstract
 
 
-def make_step(task: Task, optimizer: optax.GradientTransformation, abstract: TrainState) -> Step:
+def make_step(task: Task, optimizer: optax.GradientTransformation, abstract: TrainState, microbatches: int = 1) -> Any:
+    """A jitted function of (train, batch, key) that gives the next `train` and the metrics."""
+    mesh = cast(Any, abstract.step.sharding).mesh
+
     def step(train: TrainState, batch: Tree, key: PRNGKeyArray) -> tuple[TrainState, Metrics]:
-        differentiate = jax.value_and_grad(task.loss, has_aux=True)
-        (loss, (state, metrics)), grads = differentiate(
-            train.params, train.state, batch, jax.random.fold_in(key, train.step)
-        )
+        differentiate: Any = jax.value_and_grad(task.loss, has_aux=True)
+        if microbatches > 1 and isinstance(task, Separable):
+            differentiate = functools.partial(_accumulate, differentiate, task.count, microbatches)
+        with jax.sharding.use_abstract_mesh(getattr(mesh, "abstract_mesh", mesh)):
+            (loss, (state, metrics)), grads = differentiate(
+                train.params, train.state, batch, jax.random.fold_in(key, train.step)
+            )
         updates, moments = optimizer.update(grads, train.optimizer, train.params)
         metrics = {"loss": loss, **metrics, "grad_norm": optax.tree.norm(grads)}
         return TrainState(train.step + 1, optax.apply_updates(train.params, updates), state, moments), metrics
 
-    return jax.jit(step, donate_argnums=0, out_shardings=(shardings_of(abstract), None))
+    return jax.jit(step, donate_argnums=0, out_shardings=(shardings_of(abstract), abstract.step.sharding))
+
+
+def _accumulate(
+    differentiate: Any,
+    count: Callable[[Tree], Any],
+    parts: int,
+    params: Tree,
+    state: Tree,
+    batch: Tree,
+    key: PRNGKeyArray,
+) -> Any:
+    """Each part counts by its share of the whole batch's terms, so a masked mean comes out as it would in one piece."""
+    total = count(batch)
+
+    def add(sums: Tree, inputs: tuple[Tree, PRNGKeyArray]) -> tuple[Tree, Metrics]:
+        (loss, (_, metrics)), grads = differentiate(params, state, *inputs)
+        share = count(inputs[0]) / total
+        weighted = jax.tree.map(lambda x: jnp.where(share > 0, share * x, 0), (grads, (loss, metrics)))
+        return optax.tree.add(sums, weighted[0]), weighted[1]
+
+    inputs = in_microbatches(batch, parts), jax.random.split(key, parts)
+    grads, values = jax.lax.scan(add, optax.tree.zeros_like(params), inputs)
+    loss, metrics = jax.tree.map(lambda x: x.sum(0), values)
+    return (loss, (state, metrics)), grads
 
 
 def shardings_of(abstract: Tree) -> Tree:

@@ -2,132 +2,162 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import math
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
-from clu import parameter_overview
-from jax.sharding import Mesh
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Int
 
-from visuomotor.config import OptimizerConfig, TrainConfig
+from visuomotor import hosts, preemption
+from visuomotor.config import TrainConfig
 from visuomotor.data.loader import batches_at_once, prefetched
-from visuomotor.errors import UserError
+from visuomotor.errors import Preempted, UserError
+from visuomotor.nn.precision import resolve_dtype
 from visuomotor.progress import progress
-from visuomotor.train import checkpoints
+from visuomotor.train import checkpoints, costs
 from visuomotor.train.lease import require_held
-from visuomotor.train.mesh import batch_sharding
-from visuomotor.train.metrics import metrics_writer
+from visuomotor.train.mesh import own_rows, put_batch
+from visuomotor.train.metrics import Sink, metrics_writer, wandb_sinks
+from visuomotor.train.outline import Outline
 from visuomotor.train.run_folder import Run, Span
-from visuomotor.train.step import Metrics, Task, TrainState, Tree, make_init, make_optimizer, make_step, shardings_of
+from visuomotor.train.step import Metrics, TrainState, Tree, make_init, make_optimizer, make_step
+from visuomotor.train.timing import Clock, Profiler
 
 log = logging.getLogger(__name__)
+
+Rows = Int[np.ndarray, " rows"]
 
 
 @dataclasses.dataclass(frozen=True)
 class Stage:
     span: Span
-    task: Task
-    optimizer: OptimizerConfig
-    batch: Callable[[int], Tree]  # Batch n of this stage, as NumPy arrays.
-    # Called on the task's fresh (params, state) when the stage first starts: to load weights or measure the data.
+    outline: Outline
+    batch: Callable[[int, Rows], Tree]  # Some rows of this stage's batch n, as NumPy arrays.
+    # Called by all hosts on the task's fresh (params, state) when the stage first starts: to load weights or measure
+    # the data. What it replaces, it gives as whole NumPy arrays.
     prepare: Callable[[Tree, Tree], tuple[Tree, Tree]] = lambda params, state: (params, state)
     is_remote: bool = False  # Whether batches come from a bucket.
 
 
 def train_stages(run: Run, stages: list[Stage], config: TrainConfig, mesh: Mesh) -> None:
-    for number, stage in enumerate(stages):
-        if checkpoints.latest_step(run.checkpoints(stage.span)) != stage.span.stop:
-            _train(run, stage, config, mesh, jax.random.fold_in(jax.random.key(config.seed), number))
+    with wandb_sinks(config.wandb, run.record, run.path.name) as sinks:
+        for number, stage in enumerate(stages):
+            # One host looks, since a shared file system may show the others an older listing.
+            saved = hosts.first(functools.partial(checkpoints.latest_step, run.checkpoints(stage.span)))
+            if saved != stage.span.stop:
+                _train(run, stage, saved, config, mesh, number, sinks)
 
 
-def _train(run: Run, stage: Stage, config: TrainConfig, mesh: Mesh, key: jax.Array) -> None:
-    span, folder = stage.span, run.checkpoints(stage.span)
-    init_key, step_key = jax.random.split(key)
-    optimizer = make_optimizer(stage.optimizer, span.steps)
-    init, abstract = make_init(stage.task, optimizer, mesh)
-    update = make_step(stage.task, optimizer, abstract)
+def _train(
+    run: Run, stage: Stage, saved: int | None, config: TrainConfig, mesh: Mesh, number: int, sinks: Sequence[Sink]
+) -> None:
+    span, folder, outline = stage.span, run.checkpoints(stage.span), stage.outline
+    keys = jax.random.split(jax.random.fold_in(jax.random.key(config.seed), number))
+    init_key, step_key = (_replicated(key, mesh) for key in keys)
+    optimizer = make_optimizer(outline.optimizer, span.steps)
+    init, abstract = make_init(outline.task, optimizer, mesh)
+    update = make_step(outline.task, optimizer, abstract, outline.microbatches)
 
-    saved = checkpoints.latest_step(folder)
     begin = span.start if saved is None else saved
-    train = _prepared(stage, init(init_key), abstract) if saved is None else checkpoints.restore(folder, abstract)
-    log.info(
-        f"Stage {span.name}: {parameter_overview.count_parameters(abstract.params):,} parameters on {mesh.size} "
-        f"{jax.default_backend()} device(s), {'starting' if saved is None else 'resuming'} at step {begin:,}."
+    train = (
+        _prepared(stage, init(init_key), abstract) if saved is None else checkpoints.restore(folder, saved, abstract)
     )
+    log.info(
+        f"Stage {span.name}: {sum(leaf.size for leaf in jax.tree.leaves(abstract.params)):,} parameters on "
+        f"{mesh.size} {jax.default_backend()} device(s) of {hosts.group.count} host(s), "
+        f"{'starting' if saved is None else 'resuming'} at step {begin:,}."
+    )
+    rows, peak = own_rows(mesh, config.batch_size), costs.peak_flops(resolve_dtype(config.dtype))
 
-    def on_device(n: int) -> Tree:
-        return jax.device_put(stage.batch(n), batch_sharding(mesh))
+    def on_devices(n: int) -> Tree:
+        return put_batch(stage.batch(n, rows), mesh, config.batch_size)
 
     def before_commit() -> None:
         require_held(run.path)
-        log_book.send()
+        book.secure()
 
-    threads = batches_at_once(config.workers, config.batch_size, stage.is_remote)
-    loader = prefetched(on_device, range(begin - span.start, span.steps), threads)
-    with (
-        metrics_writer(run.path, begin) as log_book,
-        checkpoints.saver(folder, before_commit) as save,
-        contextlib.closing(loader.__iter__()) as batches,
-        progress(f"Stage {span.name}", span.steps, "steps", done=begin - span.start) as advance,
-    ):
-        # Weights from another run are saved at once, so that this run no longer needs that one.
-        if saved is None and (span.steps == 0 or (config.init_from and span.start == 0)):
-            save(begin, train)
-        clock, previous = _Clock(begin), None
-        for step in range(begin + 1, span.stop + 1):
-            batch = clock.wait_for(batches.__next__)
-            train, metrics = update(train, batch, step_key)
-            jax.block_until_ready(previous)  # The device always has the next step queued, and no more.
-            previous, note = metrics, ""
-            logs, saves = (
-                step % every == 0 or step == span.stop for every in (config.log_every, config.checkpoint_every)
-            )
-            if logs or saves:
-                values = _finite(metrics, step)
-                if logs:
-                    log_book.write({"step": step, "stage": span.name, **values, **clock.lap(step)})
-                if saves:
-                    save(step, train)
-                note = f"loss {values['loss']:.4f}"
-            advance(1, note)
+    threads = batches_at_once(config.workers, len(rows), stage.is_remote)
+    loader, step = prefetched(on_devices, range(begin - span.start, span.steps), threads), begin
+    with preemption.deferred() as signalled:
+        with (
+            metrics_writer(run.path, begin, sinks) as book,
+            checkpoints.saver(folder, before_commit) as save,
+            contextlib.closing(loader.__iter__()) as batches,
+            contextlib.closing(Profiler(config.profile, book.folder / "tensorboard")) as profiler,
+            progress(f"Stage {span.name}", span.steps, "steps", done=begin - span.start) as advance,
+        ):
+            # Weights from another run are saved at once, so that this run no longer needs that one.
+            if saved is None and (span.steps == 0 or (config.init_from and span.start == 0)):
+                save(begin, train)
+            clock, previous, votes = Clock(begin, config.batch_size), None, _agreed(signalled, mesh)
+            while step < span.stop:
+                profiler.before(step := step + 1, previous)
+                batch = clock.wait_for(batches.__next__)
+                if previous is None:
+                    clock.ideal_seconds = (
+                        costs.product_flops(costs.needed(update.trace(train, batch, step_key).jaxpr)) / peak
+                    )
+                train, metrics = update(train, batch, step_key)
+                if previous is not None:  # The device always has the next step queued, and no more.
+                    _finite({name: previous[name] for name in ("loss", "grad_norm")}, step - 1)
+                previous, note, stops = metrics, "", next(votes)
+                logs, saves = (
+                    step % every == 0 or step == span.stop for every in (config.log_every, config.checkpoint_every)
+                )
+                if logs or saves or stops:
+                    values = _finite(metrics, step)
+                    if logs:
+                        book.write({"step": step, "stage": span.name, **values, **clock.lap(step)})
+                    if saves or stops:
+                        save(step, train)
+                    note = f"loss {values['loss']:.4f}"
+                advance(1, note)
+                if stops:
+                    break
+        if step < span.stop:
+            raise Preempted(f"stopped by SIGTERM, with step {step:,} saved. Run the same command to resume.")
+
+
+def _replicated(key: jax.Array, mesh: Mesh) -> jax.Array:
+    data = np.asarray(jax.random.key_data(key))
+    return jax.random.wrap_key_data(jax.make_array_from_process_local_data(NamedSharding(mesh, PartitionSpec()), data))
+
+
+def _agreed(signalled: Callable[[], bool], mesh: Mesh) -> Iterator[bool]:
+    """At each step, whether to stop, the same on every host. Votes are counted on the devices and read a step later."""
+    while hosts.group.count == 1:
+        yield signalled()
+    each = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+    ballots = [jax.make_array_from_process_local_data(each, np.full(len(mesh.local_devices), vote)) for vote in (0, 1)]
+    count, counted = jax.jit(jax.numpy.max, out_shardings=NamedSharding(mesh, PartitionSpec())), False
+    while True:
+        counting = count(ballots[signalled()])
+        yield bool(counted)
+        counted = counting
 
 
 def _prepared(stage: Stage, fresh: TrainState, abstract: TrainState) -> TrainState:
-    params, state = stage.prepare(fresh.params, fresh.state)
-    # Through the host, since two leaves that shared a buffer could not both be donated.
-    model = jax.device_put(
-        jax.device_get((params, state)), shardings_of((abstract.params, abstract.state)), may_alias=False
-    )
-    return fresh._replace(params=model[0], state=model[1])
+    def place(leaf: Tree, target: jax.ShapeDtypeStruct) -> jax.Array:
+        if isinstance(leaf, jax.Array):
+            return leaf
+        # Copied, since two leaves that shared a buffer could not both be donated.
+        return jax.make_array_from_callback(
+            target.shape, target.sharding, lambda part: np.array(leaf[part], target.dtype)
+        )
+
+    params, state = jax.tree.map(place, stage.prepare(fresh.params, fresh.state), (abstract.params, abstract.state))
+    return fresh._replace(params=params, state=state)
 
 
 def _finite(metrics: Metrics, step: int) -> dict[str, float]:
     values = {name: float(value) for name, value in jax.device_get(metrics).items()}
     if not all(map(math.isfinite, values.values())):
         raise UserError(
-            f"Training diverged by step {step:,} (loss {values['loss']}, gradient norm {values['grad_norm']}). Nothing "
+            f"Training diverged at step {step:,} (loss {values['loss']}, gradient norm {values['grad_norm']}). Nothing "
             "was saved from it. Lower the learning rate and start in a new workdir."
         )
     return values
-
-
-class _Clock:
-    """Speed, and the share of time spent waiting for a batch, since the last logged step."""
-
-    def __init__(self, step: int) -> None:
-        self._step, self._time, self._waited = step, time.perf_counter(), 0.0
-
-    def wait_for(self, fetch: Callable[[], Tree]) -> Tree:
-        began = time.perf_counter()
-        batch = fetch()
-        self._waited += time.perf_counter() - began
-        return batch
-
-    def lap(self, step: int) -> dict[str, float]:
-        now = time.perf_counter()
-        seconds = now - self._time
-        rates = {"steps_per_second": (step - self._step) / seconds, "input_wait": self._waited / seconds}
-        self._step, self._time, self._waited = step, now, 0.0
-        return rates

@@ -12,7 +12,7 @@ from visuomotor.data.splits import Split
 from visuomotor.errors import UserError
 from visuomotor.files import read_json, staged, write_json
 from visuomotor.settings import differences
-from visuomotor.storage import copy_files, list_files, remove_folder
+from visuomotor.storage import copy_files, list_files, remove_file, remove_folder
 from visuomotor.train import checkpoints
 from visuomotor.train.metrics import read_metrics
 from visuomotor.train.run_folder import Run, open_run
@@ -64,7 +64,7 @@ def continue_run(before: Run, run: Run) -> None:
     if outdated:
         log.warning(f"The later stages start again. The run as it was is now in {_archive(run.path)}.")
         for result in _RESULTS:
-            (run.path / result).unlink(missing_ok=True)
+            remove_file(run.path / result)
         for folder in reversed(outdated):
             checkpoints.remove_stage(folder)
     write_json(run.path / "run.json", run.record)
@@ -75,6 +75,6 @@ def _archive(path: Path) -> Path:
     numbered = (path / "superseded" / str(number) for number in itertools.count(1))
     target = next(folder for folder in numbered if not (folder / "run.json").exists())
     remove_folder(target)
-    copy_files(path, target, [name for name in list_files(path) if name.split("/")[0] in _OUTPUTS])
+    copy_files(path, target, [name for name in list_files(path, hidden=True) if name.split("/")[0] in _OUTPUTS])
     write_json(target / "run.json", read_json(path / "run.json"))
     return target

@@ -3,7 +3,9 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Collection, Sequence
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
 
 from visuomotor.config import SourceConfig
 from visuomotor.data.dataset import Dataset, Shards
@@ -11,9 +13,10 @@ from visuomotor.data.discovery import Found
 from visuomotor.data.formats import lerobot_scan
 from visuomotor.data.formats.lerobot_meta import Declared, Info, read_episodes, read_info, read_tasks
 from visuomotor.data.formats.video_folder import downloaded
+from visuomotor.data.index import MAX_VALUES_PER_STEP, Index
 from visuomotor.data.indexing import Piece, load_index
 from visuomotor.errors import NotDownloaded
-from visuomotor.storage import list_files
+from visuomotor.storage import Stamp, list_files
 
 _EPISODES_PER_PIECE = 16  # Where each has files of its own.
 
@@ -31,31 +34,55 @@ def open_lerobot(found: Found, skip_damaged: bool, workers: int) -> Dataset:
     videos = [key for key in info.keys_of("video") if any(key in episode.videos for episode in present)]
     schema = lerobot_scan.read_schema(folder, info, videos, dict.fromkeys(episode.data for episode in present))
 
-    def place(episode: Declared) -> tuple[object, ...]:
-        shared = episode.data, [clip.file for clip in episode.videos.values()][:1]
-        return info.split_of(episode.number), shared if info.shares_files else episode.number // _EPISODES_PER_PIECE
+    def place(episode: Declared) -> tuple[str, object]:
+        return info.split_of(
+            episode.number
+        ), episode.data if info.shares_files else episode.number // _EPISODES_PER_PIECE
 
     groups = [list(group) for _, group in itertools.groupby(present, place)]
-    pieces = []
-    for group in groups:
-        stamps = {
-            name: files[name] for one in group for name in (one.data, *(clip.file for clip in one.videos.values()))
-        }
-        scan = functools.partial(lerobot_scan.scan_episodes, folder, schema, group)
-        pieces.append(Piece([repr(group), stamps], sum(stamp.size for stamp in stamps.values()), scan, len(group)))
-    index, spills, names = load_index(folder, found.name, repr(schema), pieces, skip_damaged, workers)
-
-    splits = [info.split_of(group[0].number) for group in groups]
-    dataset = Dataset(
-        found.name,
-        "lerobot",
-        found.root,
-        folder,
-        index,
-        Shards(spills, names, splits),
-        _absent(info, declared, present),
+    filmed = [list(dict.fromkeys(clip.file for one in group for clip in one.videos.values())) for group in groups]
+    names = list(dict.fromkeys(itertools.chain(*filmed)))
+    batches, numbers = (
+        [[name] for name in names] if info.shares_files else filmed,
+        {name: n for n, name in enumerate(names)},
     )
-    return dataclasses.replace(dataset, record=SourceConfig(rate_hz=info.fps), tasks=read_tasks(folder, info, files))
+    pieces = [_piece(files, some, functools.partial(lerobot_scan.scan_videos, folder, some)) for some in batches]
+    scanned = (
+        load_index(folder, f"videos of {found.name}", "videos", pieces, skip_damaged, workers)[0] if names else None
+    )
+
+    pieces = []
+    for group, some in zip(groups, filmed, strict=True):
+        scan = functools.partial(
+            lerobot_scan.scan_episodes, folder, schema, group, scanned, {name: numbers[name] for name in some}
+        )
+        tables = _piece(files, list(dict.fromkeys(one.data for one in group)), scan)
+        pieces.append(
+            tables._replace(key=[tables.key, repr(group), [files[name] for name in some]], episodes=len(group))
+        )
+    index, spills, spill_names = load_index(folder, found.name, repr(schema), pieces, skip_damaged, workers)
+
+    shards = Shards(spills, spill_names, [info.split_of(group[0].number) for group in groups])
+    notes = [*_absent(info, declared, present), *_oddities(info, schema, index)]
+    record, tasks = SourceConfig(rate_hz=info.fps), read_tasks(folder, info, files)
+    return Dataset(found.name, "lerobot", found.root, folder, index, shards, notes, record, tasks)
+
+
+def _piece(files: Mapping[str, Stamp], names: Sequence[str], scan: Any) -> Piece:
+    return Piece({name: files[name] for name in names}, sum(files[name].size for name in names), scan)
+
+
+def _oddities(info: Info, schema: lerobot_scan.Schema, index: Index) -> Iterator[str]:
+    for name in info.repeated_splits:
+        yield f"Its split '{name}' repeats the training one. It is not used, and other episodes are held out."
+    if unread := [key for key in info.features if re.match(r"actions?($|\.)", key) and key not in schema.tensors]:
+        yield f"{', '.join(unread)} is declared, but is absent, not numeric or over {MAX_VALUES_PER_STEP} values wide."
+    if count := index["by_clock"].sum():
+        yield f"{count:,} episodes have more or fewer frames than rows, and are matched by their timestamps."
+    for camera in index.names("fault"):
+        if len(faulty := index[f"count/fault/{camera}"].nonzero()[0]):
+            cause = index.entry(f"fault/{camera}", faulty[0]).tobytes().decode()
+            yield f"The camera {camera} is damaged in {len(faulty):,} episodes. {cause}"
 
 
 def _present(info: Info, declared: Sequence[Declared], files: Collection[str]) -> list[Declared]:

@@ -11,7 +11,7 @@ import pyarrow
 import pyarrow.parquet
 import pydantic
 
-from visuomotor.errors import UserError
+from visuomotor.errors import NotDownloaded, UserError
 from visuomotor.files import parse_json, read_json
 
 _VERSIONS = re.compile(r"v?(2\.[01]|3\.0)")
@@ -48,8 +48,15 @@ class Info(pydantic.BaseModel):
         ranges = [(name, float(match[1] or 0), float(match[2] or "inf")) for name, match in matches.items() if match]
         return sorted(ranges, key=lambda split: split[0] == "train")  # Where they overlap, the held-out one wins.
 
+    @functools.cached_property
+    def repeated_splits(self) -> list[str]:
+        """Those that are just the training range again."""
+        train = [bounds for name, *bounds in self._ranges if name == "train"]
+        return [name for name, *bounds in self._ranges if name != "train" and bounds in train]
+
     def split_of(self, episode: int) -> str:
-        return next((name for name, start, stop in self._ranges if start <= episode < stop), "train")
+        holders = (name for name, start, stop in self._ranges if start <= episode < stop)
+        return next((name for name in holders if name not in self.repeated_splits), "train")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +67,7 @@ class Clip:
     start: float | None  # In seconds, where that is declared.
     stop: float | None
     frames_before: int  # Of earlier episodes in the same file.
+    frames_after: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,13 +100,15 @@ def read_episodes(folder: Path, info: Info, files: Collection[str]) -> list[Decl
     # Converting to v3 can leave the old list behind.
     tables = [name for name in tables if name.endswith(".parquet") == info.shares_files]
     if info.shares_files and not tables:
-        raise UserError(f"{folder} has no meta/episodes/*/*.parquet. Download its whole meta folder.")
+        raise NotDownloaded(
+            f"{folder} has no meta/episodes/*/*.parquet. Download them; in a clone, run `git lfs pull`."
+        )
     try:
         rows = {int(row["episode_index"]): row for name in tables for row in _rows(folder / name)}
         if not info.shares_files:
             numbers = (re.search(r"(\d{1,9})\.parquet$", name) for name in files if not name.startswith("meta/"))
             rows = {int(match[1]): {} for match in numbers if match} | rows
-        return list(_declare(info, sorted(rows.items())))
+        return _with_frames_after(list(_declare(info, sorted(rows.items()))))
     except UserError:
         raise
     except (KeyError, TypeError, ValueError, OverflowError) as error:
@@ -121,6 +131,15 @@ def _declare(info: Info, rows: list[tuple[int, dict[str, Any]]]) -> Iterator[Dec
         tasks = row.get("tasks") or [""]
         task = tasks if isinstance(tasks, str) else str(tasks[0])
         yield Declared(number, length, task, _fill(info, info.data_path, number, row, ""), videos)
+
+
+def _with_frames_after(episodes: list[Declared]) -> list[Declared]:
+    ends = {clip.file: clip.frames_before + (one.length or 0) for one in episodes for clip in one.videos.values()}
+    for one in episodes:
+        for key, clip in one.videos.items():
+            if after := ends[clip.file] - clip.frames_before - (one.length or 0):
+                one.videos[key] = dataclasses.replace(clip, frames_after=after if clip.stop is None else 0)
+    return episodes
 
 
 def _fill(info: Info, template: str, number: int, row: dict[str, Any], camera: str) -> str:

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -14,13 +14,14 @@ import numpy as np
 import pyarrow
 import pyarrow.compute
 import pyarrow.parquet
-from jaxtyping import Float, Int, Shaped
+from jaxtyping import Shaped
 
 from visuomotor.data import images
 from visuomotor.data.formats import video_scan
-from visuomotor.data.formats.lerobot_meta import Clip, Declared, Info
+from visuomotor.data.formats.lerobot_meta import Declared, Info
+from visuomotor.data.formats.lerobot_pairing import pair_frames
 from visuomotor.data.frames import short_name
-from visuomotor.data.index import FRAME, MAX_VALUES_PER_STEP, Arrays, ragged
+from visuomotor.data.index import FRAME, MAX_VALUES_PER_STEP, Arrays, Index, ragged
 from visuomotor.data.indexing import Scanning, content_hash
 from visuomotor.errors import Damaged, UserError
 from visuomotor.storage import on_disk, reaching
@@ -57,38 +58,51 @@ def read_schema(folder: Path, info: Info, videos: Sequence[str], tables: Iterabl
         ):
             table = pyarrow.parquet.ParquetFile(file)
             dtypes = {key: feature.dtype for key, feature in info.features.items() if key in table.schema_arrow.names}
-            rows = next(table.iter_batches(_PROBED_ROWS, columns=[key for key in dtypes if dtypes[key] in _NUMBERS]))
+            numeric = [key for key in dtypes if dtypes[key] not in ("image", "video", "string")]
+            rows = next(table.iter_batches(_PROBED_ROWS, columns=numeric))
             break
     else:
         raise UserError(f"{folder / name} is not a readable parquet file, nor is any other. Download them again.")
     tensors = {}
-    for key in filter(lambda key: dtypes[key] in _NUMBERS, dtypes):
-        with contextlib.suppress(*_FAULTS):  # A ragged column is not read.
-            if 0 < (values := _tensor(rows[key]))[0].size <= MAX_VALUES_PER_STEP:
-                is_misdeclared = values.dtype.kind == "f" and "float" not in dtypes[key]
+    for key in numeric:
+        # A ragged column is not read, unless it is the action, whose odd rows are then damage.
+        with contextlib.suppress(*_FAULTS, IndexError):
+            values = _tensor(rows[key].drop_null()[: 1 if key.startswith("action") else None])
+            if 0 < values[0].size <= MAX_VALUES_PER_STEP:
+                is_misdeclared = dtypes[key] not in _NUMBERS or (
+                    values.dtype.kind == "f" and "float" not in dtypes[key]
+                )
                 tensors[key] = values.dtype.name if is_misdeclared else dtypes[key], values.shape[1:]
-    stills = [key for key in dtypes if dtypes[key] == "image"]
+    stills, texts = ([key for key in dtypes if dtypes[key] == kind] for kind in ("image", "string"))
     is_distinct = len(set(map(short_name, [*videos, *stills]))) == len(videos) + len(stills)
     named = ({key: short_name(key) if is_distinct else key for key in keys} for keys in (videos, stills))
-    return Schema(
-        info.fps,
-        info.shares_files,
-        next(named),
-        next(named),
-        tensors,
-        tuple(key for key in dtypes if dtypes[key] == "string"),
-    )
+    return Schema(info.fps, info.shares_files, next(named), next(named), tensors, tuple(texts))
+
+
+def scan_videos(folder: Path, names: Sequence[str], scanning: Scanning) -> Iterator[Arrays]:
+    """Whole files, each once, however many episodes and tables they serve. A fault is kept for those episodes."""
+    for name in names:
+        try:
+            arrays = video_scan.scan_video(folder, name, scanning.verify).as_arrays()
+        except Damaged as fault:
+            arrays = video_scan.fault_as_arrays(fault)
+        yield {"id": np.zeros(1, np.uint64)} | arrays
 
 
 def scan_episodes(
-    folder: Path, schema: Schema, episodes: Sequence[Declared], scanning: Scanning
+    folder: Path,
+    schema: Schema,
+    episodes: Sequence[Declared],
+    videos: Index | None,
+    places: Mapping[str, int],
+    scanning: Scanning,
 ) -> Iterator[Arrays | Damaged]:
+    """`places` has each video's number in the index of `videos`."""
+
     @functools.lru_cache(len(schema.videos))
     def video(name: str) -> video_scan.Video | Damaged:
-        try:
-            return video_scan.scan_video(folder, name, scanning.verify)
-        except Damaged as error:
-            return error
+        assert videos
+        return video_scan.from_index(videos, places[name])
 
     for name, some in itertools.groupby(episodes, lambda episode: episode.data):
         with on_disk(folder / name) as file:
@@ -97,7 +111,7 @@ def scan_episodes(
                 try:
                     yield _scan_episode(folder, schema, episode, rows_of(episode.number), video, scanning)
                 except Damaged as error:
-                    yield Damaged(f"Episode {episode.number} cannot be read. {error}")
+                    yield error
                 except UserError:
                     raise
                 except _FAULTS as error:
@@ -143,25 +157,33 @@ def _scan_episode(
         raise ValueError("it has no rows")
     if absent := [key for key in (*schema.tensors, *schema.images) if key not in rows.column_names]:
         raise ValueError(f"it lacks the column {absent[0]}, which other episodes have")
-    fields = {}
-    for key, (dtype, shape) in schema.tensors.items():
-        if (values := _tensor(rows[key])).size != len(rows) * math.prod(shape):
-            raise ValueError(f"its {key} has the shape {list(values.shape[1:])}, and other episodes have {list(shape)}")
-        fields[key] = values.reshape(len(rows), *shape).astype(dtype)
-
-    arrays: Arrays = {}
+    fields = {key: _field(rows[key], key, *tensor) for key, tensor in schema.tensors.items()}
     times = (
         _tensor(rows["timestamp"]).ravel() if "timestamp" in rows.column_names else np.arange(len(rows)) / schema.fps
     )
-    for key, camera in schema.videos.items():
-        if key not in episode.videos:
-            arrays |= video_scan.absent(camera, len(rows))
-        elif isinstance(scanned := video(episode.videos[key].file), Damaged):
-            raise scanned
-        else:
-            arrays |= scanned.episode(camera, _frames_at(folder, scanned, episode.videos[key], times, schema.fps))
-    for key, camera in schema.images.items():
-        arrays[f"frames/{camera}"] = _spill(folder, rows[key], camera, scanning)
+
+    # A fault in one camera matters only to those who choose it, unless no other is left.
+    arrays, faults, by_clock = Arrays(), {}, False
+    for key, camera in (schema.videos | schema.images).items():
+        arrays |= (
+            video_scan.absent(camera, len(rows))
+            if key in schema.videos
+            else {f"frames/{camera}": np.zeros(len(rows), FRAME)}
+        )
+        try:
+            if key in schema.images:
+                arrays[f"frames/{camera}"] = _spill(folder, rows[key], f"{key} in {folder / episode.data}", scanning)
+            elif clip := episode.videos.get(key):
+                if isinstance(scanned := video(clip.file), Damaged):
+                    raise scanned
+                shown, is_timed = pair_frames(scanned, clip, times, schema.fps, folder)
+                arrays, by_clock = arrays | scanned.episode(camera, shown), by_clock or is_timed
+        except Damaged as error:
+            faults[camera] = f"Episode {episode.number} cannot be read: {error}"
+        arrays |= ragged(f"fault/{camera}", faults.get(camera, "").encode())
+    if faults and len(faults) == len(episode.videos) + len(schema.images):
+        raise Damaged(next(iter(faults.values())))
+    arrays["by_clock"] = np.array([by_clock])
 
     # Splits go by the numbers alone where they can, so that fetching another camera moves no episode.
     measured = [values for key, values in fields.items() if key not in _BOOKKEEPING]
@@ -190,25 +212,19 @@ def _tensor(column: Any) -> Shaped[np.ndarray, "steps ..."]:
     return values.reshape(shape)
 
 
-def _frames_at(
-    folder: Path, video: video_scan.Video, clip: Clip, times: Float[np.ndarray, " steps"], fps: float
-) -> Int[np.ndarray, " steps"]:
-    """Each row's frame. Where the counts agree they pair in order, whatever the recorder's clock said."""
-    first = clip.frames_before if clip.start is None else int(_nearest(video.seconds, np.array([clip.start]))[0])
-    last = len(video.steps) if clip.stop is None else int(np.searchsorted(video.seconds, clip.stop - 0.5 / fps))
-    if last - first == len(times):
-        return np.arange(first, last)
-    wanted = (video.seconds[min(first, len(video.steps) - 1)] if clip.start is None else clip.start) + times
-    if not (wanted <= video.seconds[-1] + 0.5 / fps).all():
-        raise Damaged(
-            f"{folder / clip.file} ends at {video.seconds[-1]:.2f} s, after {len(video.steps):,} frames, "
-            f"but the episode's {len(times):,} rows run to {wanted[-1]:.2f} s. Download the video again."
-        )
-    return _nearest(video.seconds, wanted)
-
-
-def _nearest(ascending: Float[np.ndarray, " n"], values: Float[np.ndarray, " m"]) -> Int[np.ndarray, " m"]:
-    return np.searchsorted((ascending[1:] + ascending[:-1]) / 2, values)
+def _field(column: Any, key: str, dtype: str, shape: tuple[int, ...]) -> Shaped[np.ndarray, "steps ..."]:
+    """A missing row of floats is NaN."""
+    if column.null_count and "float" not in dtype:
+        raise ValueError(f"some rows lack their {key}")
+    field, is_given = (
+        np.full((len(column), *shape), np.nan if column.null_count else 0, dtype),
+        np.array(column.is_valid()),
+    )
+    if is_given.any():
+        if (values := _tensor(column.drop_null()))[0].size != math.prod(shape):
+            raise ValueError(f"its {key} has the shape {list(values.shape[1:])}, and other episodes have {list(shape)}")
+        field[is_given] = values.reshape(-1, *shape)
+    return field
 
 
 def _spill(folder: Path, column: Any, camera: str, scanning: Scanning) -> np.ndarray:
@@ -232,4 +248,4 @@ def _image_bytes(folder: Path, value: Any) -> bytes:
         with reaching(file):
             if file.is_file():
                 return file.read_bytes()
-    raise ValueError(f"an image has no bytes, and no file under {folder / 'images'}")
+    raise Damaged(f"an image has no bytes, and no file under {folder / 'images'}.")

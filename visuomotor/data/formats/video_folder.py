@@ -1,7 +1,6 @@
 """Opens a folder of videos: each file is an episode, with one camera and no actions."""
 
 import functools
-import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -9,14 +8,13 @@ import numpy as np
 
 from visuomotor.config import SourceConfig
 from visuomotor.data.dataset import Dataset, Shards
-from visuomotor.data.discovery import Found, is_video
+from visuomotor.data.discovery import Found, held_out_split, is_video
 from visuomotor.data.index import Arrays
 from visuomotor.data.indexing import Piece, Scanning, content_hash, load_index
 from visuomotor.errors import Damaged, NotDownloaded
 from visuomotor.storage import Stamp, list_files, list_folder, read_range
 
 CAMERA = "video"
-_SPLIT = re.compile(r"(?:^|/)(train|training|val|valid|validation|eval|test|testing)/", re.IGNORECASE)
 _POINTER, _POINTER_SIZE = b"version https://git-lfs", 200
 
 
@@ -29,14 +27,19 @@ def open_videos(found: Found, skip_damaged: bool, workers: int) -> Dataset:
     files = dict(sorted(downloaded(folder, listed).items()))
     if not files:
         raise NotDownloaded(f"The videos in {folder} are only Git LFS pointers. Run `git lfs pull` there.")
-    splits = [match[1].lower() if (match := _SPLIT.search(name)) else "train" for name in files]
+    splits = [next(filter(None, map(held_out_split, name.split("/")[:-1])), "train") for name in files]
     pieces = [
         Piece([name, stamp], stamp.size, functools.partial(_scan, folder, name), 1) for name, stamp in files.items()
     ]
     index, *_ = load_index(found.path, found.name, "video", pieces, skip_damaged, workers)
     lost = len(listed) - len(files)
     notes = [f"Partial download: {lost:,} of the {len(listed):,} videos are only Git LFS pointers."] if lost else []
-    record = SourceConfig(rate_hz=float(np.median(index["rate_hz"])))
+    rates = index["rate_hz"]
+    if is_mixed := rates.max() > 1.1 * rates.min():
+        notes.append(
+            f"Its videos have from {rates.min():.4g} to {rates.max():.4g} frames a second, and share one stride."
+        )
+    record = SourceConfig(rate_hz=0.0 if is_mixed else float(np.median(rates)))
     return Dataset(
         found.name, "video", found.root, found.path, index, Shards(folder, list(files), splits), notes, record
     )

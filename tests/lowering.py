@@ -1,0 +1,38 @@
+"""Lowers every preset's steps for TPU and CUDA on 256 simulated devices, and prints what each program holds."""
+
+import json
+
+import jax
+from jax._src.cudnn import fused_attention_stablehlo
+
+from visuomotor import load_config
+from visuomotor.config import MeshConfig
+from visuomotor.nn import attention, placement
+from visuomotor.presets import find_system, preset_files
+from visuomotor.train.mesh import make_mesh
+
+FUSED = {"compute.attention": "fused", "compute.scan": True, "compute.remat": True, "refine_steps": 0}
+MARKS = (
+    "mhlo.num_partitions = 256",
+    '{"tensor"}',
+    "bf16",
+    "tpu_custom_call",
+    "CustomSPMDPartitioning",
+)  # The last is how cuDNN's call is split.
+
+if __name__ == "__main__":
+    jax.config.update("jax_num_cpu_devices", 256)
+    # JAX asks about the GPU before it writes cuDNN's call.
+    attention._has_cudnn_attention, fused_attention_stablehlo.check_cudnn_version = lambda: True, lambda: 91200
+    mesh, found = make_mesh(MeshConfig(fsdp=4, tensor=4), 64), {}
+    for name, values in (
+        {name: load_config(name) for name in preset_files()} | {"fused": load_config("terra/paper", FUSED)}
+    ).items():
+        values.batch_size = -(-values.batch_size // 64) * 64
+        system = find_system(values.system)
+        for platform in ("tpu", "cuda"):
+            with placement.targeting(platform):
+                outlines = system.outlines(system.settings_of(values))
+            texts = [one.trace(mesh, platform).lower(lowering_platforms=(platform,)).as_text() for one in outlines]
+            found[f"{name} {platform}"] = [[mark for mark in MARKS if mark in text] for text in texts]
+    print(json.dumps(found))

@@ -1,0 +1,203 @@
+"""Joins a job's hosts, and sees to it that when one fails or vanishes, all end with the reason."""
+
+import atexit
+import contextlib
+import logging
+import os
+import sys
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jax
+from jax._src import cloud_tpu_init, distributed, xla_bridge
+
+from visuomotor import hosts, preemption
+from visuomotor.errors import HostLost, Interrupted, UserError
+from visuomotor.files import cache_root, write_text
+from visuomotor.storage import remove_file
+
+log = logging.getLogger(__name__)
+
+SHARED_CACHE = "visuomotor-cache"
+_BEAT_SECONDS = 0.5
+_GRACE_SECONDS = 2  # For a host to reach its own account of a failure that all share.
+_VISIBLE_WITHIN_SECONDS = 5
+
+
+def _timeout() -> int:
+    """How long a host may be silent."""
+    return _number("VISUOMOTOR_HOST_TIMEOUT", 60)
+
+
+def _number(name: str, default: int | None = None) -> int:
+    if not (text := os.environ.get(name, "").strip()) and default is not None:
+        return default
+    if not text.isdecimal():
+        raise UserError(f"The environment variable {name} is '{text}'. Set it to a whole number.")
+    return int(text)
+
+
+def _launch_settings() -> dict[str, Any] | None:
+    """The arguments for `jax.distributed.initialize`, or None for a job of one process."""
+    if address := os.environ.get("JAX_COORDINATOR_ADDRESS"):
+        count, index = _number("JAX_NUM_PROCESSES"), _number("JAX_PROCESS_ID")
+        if index >= count or ":" not in address:
+            raise UserError("JAX_COORDINATOR_ADDRESS must be HOST:PORT, and JAX_PROCESS_ID below JAX_NUM_PROCESSES.")
+        settings = {"num_processes": count, "process_id": index, "cluster_detection_method": "deactivate"}
+        is_loopback = address.startswith(("127.", "localhost:", "[::1]"))
+        return settings | {"coordinator_bind_address": address if is_loopback else None} if count > 1 else None
+    if (tasks := _number("SLURM_STEP_NUM_TASKS", 1)) > 1:
+        # JAX would give each task one GPU, and leave the rest of a node's idle.
+        each = _number("SLURM_GPUS_ON_NODE", 0) // -(-tasks // _number("SLURM_STEP_NUM_NODES", 1))
+        own = [_number("SLURM_LOCALID") * each + gpu for gpu in range(each)]
+        return {"cluster_detection_method": "slurm", "local_device_ids": own or None}
+    workers = os.environ.get("TPU_WORKER_HOSTNAMES", "unknown,")
+    is_pod = "," in workers or "MEGASCALE_COORDINATOR_ADDRESS" in os.environ
+    return (
+        {} if cloud_tpu_init.running_in_cloud_tpu_vm and is_pod and not xla_bridge.backends_are_initialized() else None
+    )
+
+
+def join() -> hosts.Group:
+    """A program that has called `jax.distributed.initialize` itself keeps its own arrangement."""
+    if not jax.distributed.is_initialized() and (settings := _launch_settings()) is not None:
+        if xla_bridge.backends_are_initialized():
+            raise UserError("JAX was used before the hosts were joined. Call jax.distributed.initialize() first.")
+        jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM outside training.
+        jax.distributed.initialize(**settings, heartbeat_timeout_seconds=2 * _timeout())
+    if (expected := _number("VISUOMOTOR_DEVICES", 0)) not in (0, jax.device_count()):
+        raise UserError(
+            f"The job has {jax.device_count()} {jax.default_backend()} device(s) on {jax.process_count()} host(s), and "
+            f"VISUOMOTOR_DEVICES asks for {expected}. Check that JAX's accelerator build is installed on every host."
+        )
+    if jax.process_count() > 1 and not jax.distributed.is_initialized():
+        raise UserError("JAX was used before the hosts were joined. Call jax.distributed.initialize() first.")
+    return hosts.Group(distributed.global_state.client, jax.process_index(), jax.process_count())
+
+
+@contextlib.contextmanager
+def together(workdir: Path) -> Iterator[None]:
+    """The block that all of a job's hosts run. With several, an exception that leaves it ends every host's process."""
+    with contextlib.ExitStack() as stack:
+        group = join()
+        stack.enter_context(preemption.stoppable())
+        # A job that has shrunk to one host still finds what its larger self built.
+        beside = workdir.parent / SHARED_CACHE
+        if not os.environ.get("VISUOMOTOR_CACHE") and (group.count > 1 or beside.is_dir()):
+            os.environ["VISUOMOTOR_CACHE"] = str(beside)
+            stack.callback(os.environ.pop, "VISUOMOTOR_CACHE")
+        if group.count > 1:
+            stack.enter_context(_watched(group))
+            require_shared(cache_root(), "the cache", "Set VISUOMOTOR_CACHE to a bucket or a shared file system.")
+        yield
+
+
+def require_shared(folder: Path, what: str, remedy: str) -> None:
+    if hosts.group.count == 1:
+        return
+
+    def leave_token() -> str:
+        write_text(folder / (name := f".seen-{uuid.uuid4().hex}"), "")
+        return name
+
+    token, deadline = folder / hosts.first(leave_token), time.monotonic() + _VISIBLE_WITHIN_SECONDS
+    while not (seen := token.exists()) and time.monotonic() < deadline:
+        time.sleep(0.2)
+    blind = [host for host, sees in enumerate(hosts.gather(seen)) if not sees]
+    hosts.first(lambda: remove_file(token))
+    if blind:
+        raise UserError(f"Host {blind[0]} does not see what host 0 writes in {what}, {folder}. {remedy}")
+
+
+@contextlib.contextmanager
+def _watched(group: hosts.Group) -> Iterator[None]:
+    watch, logs = _Watch(group), [logging.getLogger(name) for name in ("visuomotor", "terra_jax")]
+    levels = [one.level for one in logs]
+    hosts.group = group
+    for one in logs if group.index else ():  # The first host speaks for all.
+        one.setLevel(logging.ERROR)
+    watch.start()
+    try:
+        yield
+        hosts.barrier()
+    except BaseException as error:
+        # A collective fails at once when a peer has gone, and says little.
+        cause = (
+            error if isinstance(error, UserError | Interrupted | KeyboardInterrupt) else watch.silent_host() or error
+        )
+        watch.fail(cause)
+        raise cause from (error if cause is not error else None)
+    else:
+        watch.done.set()
+    finally:
+        hosts.group = hosts.Group()
+        for one, level in zip(logs, levels, strict=True):
+            one.setLevel(level)
+
+
+class _Watch(threading.Thread):
+    """Beats, listens to the next host's beat, and looks for a failure. The main thread may be stuck in a collective."""
+
+    def __init__(self, group: hosts.Group) -> None:
+        super().__init__(daemon=True)
+        self._group, self.done = group, threading.Event()
+        self._code: int | None = None  # Set once this host has its own failure to report.
+
+    def fail(self, error: BaseException) -> None:
+        self._code = error.status if isinstance(error, Interrupted) else 1
+        message = error.message if isinstance(error, Interrupted) else f"host {self._group.index} failed: {error!s}"
+        self._publish(message, self._code)
+        atexit.register(self._exit, self._code, 0)  # JAX's own shutdown would wait for hosts that are gone.
+
+    def silent_host(self) -> HostLost | None:
+        try:
+            beats = [self._group.peek(f"beat/{host}") for host in range(self._group.count)]
+            time.sleep(4 * _BEAT_SECONDS)
+            if failure := self._group.peek("failure"):
+                self._end(*failure[0])
+            silent = [host for host, beat in enumerate(beats) if beat == self._group.peek(f"beat/{host}")]
+        except RuntimeError:
+            silent = [0]
+        return HostLost(f"Host {silent[0]}") if silent else None
+
+    def run(self) -> None:
+        group, neighbour = self._group, (self._group.index + 1) % self._group.count
+        last, heard = None, time.monotonic()
+        try:
+            while not (failure := group.peek("failure")):
+                group.put(f"beat/{group.index}", time.monotonic())
+                if (beat := group.peek(f"beat/{neighbour}")) != last:
+                    last, heard = beat, time.monotonic()
+                elif time.monotonic() - heard > _timeout():
+                    lost = HostLost(f"Host {neighbour}")
+                    self._publish(lost.message, lost.status)
+                if self.done.wait(_BEAT_SECONDS):
+                    return
+        except RuntimeError:  # The store is on the first host.
+            if self.done.is_set():
+                return
+            lost = HostLost("Host 0")
+            failure = [[lost.message, lost.status]]
+        time.sleep(_GRACE_SECONDS)
+        self._end(*failure[0])
+
+    def _publish(self, message: str, code: int) -> None:
+        with contextlib.suppress(RuntimeError):
+            if not self._group.peek("failure"):
+                self._group.put("failure", [message, code])
+
+    def _end(self, message: str, code: int) -> NoReturn:
+        if self._code is None:
+            print(f"visuomotor: error: {message}", file=sys.stderr)
+        self._exit(code if self._code is None else self._code, 0 if self._code is None else _GRACE_SECONDS)
+
+    def _exit(self, code: int, after: float) -> NoReturn:
+        """The first host leaves last, since the others read the reason from it."""
+        time.sleep(after + (self._group.index == 0) * (_GRACE_SECONDS + 3 * _BEAT_SECONDS))
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(code)
