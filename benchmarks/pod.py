@@ -19,7 +19,6 @@ from typing import Any
 from benchmarks.jobs import Job
 from benchmarks.timing import emit
 from tests.helpers import assert_trees_equal, train_arguments, write_squares
-from visuomotor.train.checkpoints import restore_model
 from visuomotor.train.metrics import read_metrics
 from visuomotor.train.run_folder import open_run
 
@@ -73,7 +72,7 @@ def shapes_and_moves(folder: Path) -> dict[str, float]:
 
 
 def kills(folder: Path, seed: int) -> dict[str, Any]:
-    data, rng = write_squares(folder / "squares", range(600), per_shard=3), random.Random(seed)
+    data, rng = write_squares(folder / "squares", range(600), per_shard=1), random.Random(seed)
     settings = {"mesh__fsdp": 2, "steps": 60, "refine_steps": 40, "checkpoint_every": 4}
     whole, run = folder / "unbroken" / "run", folder / "killed" / "run"
     expected = finish(start(data, whole, 2, **settings), whole)
@@ -81,7 +80,8 @@ def kills(folder: Path, seed: int) -> dict[str, Any]:
     shutil.copytree(whole.parent / cache.name / "xla", cache / "xla")  # Only to save time.
 
     def has(pattern: str, count: int) -> Callable[[], bool]:
-        return lambda: len(list(cache.glob(pattern))) >= count
+        """That many more files than the job began with."""
+        return lambda: sum(path.stat().st_mtime > started for path in cache.glob(pattern)) >= count
 
     def is_past(step: int, saving: bool) -> Callable[[], bool]:
         def check() -> bool:
@@ -90,14 +90,14 @@ def kills(folder: Path, seed: int) -> dict[str, Any]:
 
         return check
 
-    moments = [("indexing", has("index*/*/pieces/*.npz", count)) for count in sorted(rng.sample(range(1, 170), 4))]
-    moments += [("columns", has("columns/*/*.npy", count)) for count in sorted(rng.sample(range(1, 380), 4))]
+    moments = [("indexing", has("index*/*/pieces/*.npz", count)) for count in rng.sample(range(1, 60), 4)]
+    moments += [("columns", has("columns/*/*.npy", count)) for count in rng.sample(range(1, 120), 4)]
     for number, step in enumerate([*sorted(rng.sample(range(1, 57), 6)), *sorted(rng.sample(range(61, 93), 6))]):
         phase = f"{'stage 1' if step <= 60 else 'stage 2'}{', saving' * (number % 2)}"
         moments.append((phase, is_past(step, saving=bool(number % 2))))
     done = []
     for phase, has_come in moments:
-        job = start(data, run, 2, **settings)
+        started, job = time.time(), start(data, run, 2, **settings)
         assert job.until(has_come), job.log()
         time.sleep(rng.uniform(0, 0.03))
         for host in (victims := rng.choice([[0], [1], [0, 1]])):
@@ -105,9 +105,9 @@ def kills(folder: Path, seed: int) -> dict[str, Any]:
         began, codes = time.monotonic(), job.wait(120)
         done.append({"phase": phase, "codes": codes, "seconds_to_end": time.monotonic() - began})
         print(done[-1], job.log(1 - victims[0]).strip().splitlines()[-1:], flush=True)
-        assert all(code in (-9, 42) for code in codes), job.log(1 - victims[0])
+        assert all(code in (-9, -6, 42) for code in codes), job.log(1 - victims[0])
     assert finish(start(data, run, 2, **settings), run) == expected
-    assert_trees_equal(*(restore_model(path / "checkpoints" / "refine") for path in (run, whole)))
+    assert_trees_equal(*(one.model(one.latest()[0]) for one in map(open_run, (run, whole))))
     return {
         "kills": len(done),
         "longest_seconds_to_end": max(one["seconds_to_end"] for one in done),

@@ -56,6 +56,7 @@ def evaluate(workdir: PathLike, data: Paths | None = None) -> dict[str, Any]:
 
 def evaluate_run(run: Run, model: Terra, sources: Sequence[ClipSource], features: ClipFeatures) -> dict[str, Any]:
     """Hosts share the sources."""
+    run = run.pinned()
     step, most = run.latest()[1], run.record["config"]["eval_clips"]
     training, held_out = (clip_pools(sources, side) for side in zip(*run.splits(), strict=True))
     numbers = [number for number, pool in enumerate(held_out) if len(pool)]

@@ -20,7 +20,6 @@ from visuomotor.data import images
 from visuomotor.errors import UserError
 from visuomotor.settings import validate
 from visuomotor.storage import PathLike
-from visuomotor.train.checkpoints import restore_model
 from visuomotor.train.compilation import use_compilation_cache
 from visuomotor.train.run_folder import Run, Span, open_run
 
@@ -41,7 +40,7 @@ class Weights:
 
     @classmethod
     def restore(cls, model: Terra, run: Run, span: Span) -> "Weights":
-        params, state = restore_model(run.checkpoints(span))
+        params, state = run.model(span)
         return cls(model, params, float(state["sigma"]))
 
     def encode(

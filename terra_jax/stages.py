@@ -13,7 +13,6 @@ from terra_jax.model import Params
 from terra_jax.tasks import Batch, Eat, State
 from visuomotor.backbones.features import ClipFeatures
 from visuomotor.data.sampling import ClipPool, ClipSampler
-from visuomotor.train.checkpoints import restore_model
 from visuomotor.train.mesh import to_host
 from visuomotor.train.outline import Outline
 from visuomotor.train.run_folder import Run, Span
@@ -52,7 +51,7 @@ class Stages:
         sampler = ClipSampler(self.pools, self.block, config.batch_size, config.seed, one_source=True)
 
         def prepare(_: Params, fresh: State) -> tuple[Params, State]:
-            params, state = _weights(run, run.spans[0])
+            params, state = _weights(run.pinned(), run.spans[0])
             if isinstance(task, Eat):
                 projections = to_host({name: fresh[name] for name in ("descriptor", "mmd")})
                 measured = measure_effects(task, state | projections, self._calibration_clips())
@@ -76,5 +75,5 @@ class Stages:
 
 def _weights(run: Run, span: Span) -> tuple[Params, State]:
     """A stage's parameters with the sigma that they were trained under."""
-    params, state = jax.device_get(restore_model(run.checkpoints(span)))
+    params, state = jax.device_get(run.model(span))
     return params, {"sigma": state["sigma"]}

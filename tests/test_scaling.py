@@ -1,6 +1,7 @@
 """Meshes, accumulation, scan, rematerialisation, fused attention and plans, without a pod."""
 
 import dataclasses
+import fcntl
 import json
 import types
 from pathlib import Path
@@ -15,11 +16,11 @@ from terra_jax.config import ModelConfig, RefineConfig, TerraConfig
 from terra_jax.shapes import stage_outlines
 from tests import lowering
 from tests.helpers import python, refusal, relative_error
-from visuomotor import cli
+from visuomotor import cli, cluster
 from visuomotor.config import ComputeConfig, MeshConfig
 from visuomotor.nn import attention
 from visuomotor.presets import preset_files
-from visuomotor.train import costs, mesh
+from visuomotor.train import costs, lease, mesh
 from visuomotor.train.step import make_init, make_step
 
 SMALL = TerraConfig(
@@ -135,3 +136,24 @@ def test_a_plans_memory_is_near_xlas_own():
     [case] = json.loads(output.splitlines()[-1])["cases"].values()
     assert case["planned_state_gb"] == pytest.approx(case["xla_state_gb"], rel=1e-3)
     assert 0.8 < case["planned_gb"] / case["xla_gb"] < 1.3
+
+
+@pytest.mark.parametrize(
+    ("tasks", "visible", "on_node", "expected"),
+    [(16, "0,1,2,3,4,5,6,7", 8, [1]), (4, "0,1,2,3,4,5,6,7", 8, [4, 5, 6, 7]), (16, "1", 8, [0]), (16, "", 0, None)],
+    ids=["a task for each GPU", "two tasks a node", "--gpus-per-task=1", "no GPU"],
+)
+def test_a_slurm_task_takes_its_share_of_the_gpus(monkeypatch, tasks, visible, on_node, expected):
+    for name, value in {"STEP_NUM_TASKS": tasks, "STEP_NUM_NODES": 2, "LOCALID": 1, "GPUS_ON_NODE": on_node}.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert cluster._launch_settings()["local_device_ids"] == expected
+
+
+def test_a_lock_that_a_dead_machine_left_gives_way_to_the_lease(tmp_path, monkeypatch):
+    monkeypatch.setattr(lease, "RENEWAL_SECONDS", 0.01)
+    (tmp_path / lease.LEASE).write_text("another-machine 0123")
+    with (tmp_path / ".lock").open("w") as stale:
+        fcntl.flock(stale, fcntl.LOCK_EX)
+        with lease.locked(tmp_path):
+            assert "another-machine" not in (tmp_path / lease.LEASE).read_text()

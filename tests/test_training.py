@@ -17,14 +17,13 @@ from tests.helpers import assert_trees_equal, moving_square, refusal, train, tra
 from visuomotor import UserError, cli, load_config, open_dataset, write_rlds
 from visuomotor.backbones.features import CachedFeatures
 from visuomotor.data.formats import tfrecord
-from visuomotor.train.checkpoints import restore_model
 from visuomotor.train.metrics import read_metrics
 from visuomotor.train.run_folder import open_run
 
 
 def weights(workdir):
     run = open_run(workdir)
-    return restore_model(run.checkpoints(run.latest()[0]))
+    return run.model(run.latest()[0])
 
 
 def losses(workdir):

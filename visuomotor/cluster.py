@@ -18,14 +18,14 @@ from jax._src import cloud_tpu_init, distributed, xla_bridge
 from visuomotor import hosts, preemption
 from visuomotor.errors import HostLost, Interrupted, UserError
 from visuomotor.files import cache_root, write_text
-from visuomotor.storage import remove_file
+from visuomotor.storage import is_remote, remove_file
 
 log = logging.getLogger(__name__)
 
 SHARED_CACHE = "visuomotor-cache"
 _BEAT_SECONDS = 0.5
 _GRACE_SECONDS = 2  # For a host to reach its own account of a failure that all share.
-_VISIBLE_WITHIN_SECONDS = 5
+_VISIBLE_WITHIN_SECONDS = 10
 
 
 def _timeout() -> int:
@@ -51,15 +51,22 @@ def _launch_settings() -> dict[str, Any] | None:
         is_loopback = address.startswith(("127.", "localhost:", "[::1]"))
         return settings | {"coordinator_bind_address": address if is_loopback else None} if count > 1 else None
     if (tasks := _number("SLURM_STEP_NUM_TASKS", 1)) > 1:
-        # JAX would give each task one GPU, and leave the rest of a node's idle.
-        each = _number("SLURM_GPUS_ON_NODE", 0) // -(-tasks // _number("SLURM_STEP_NUM_NODES", 1))
-        own = [_number("SLURM_LOCALID") * each + gpu for gpu in range(each)]
-        return {"cluster_detection_method": "slurm", "local_device_ids": own or None}
-    workers = os.environ.get("TPU_WORKER_HOSTNAMES", "unknown,")
-    is_pod = "," in workers or "MEGASCALE_COORDINATOR_ADDRESS" in os.environ
-    return (
-        {} if cloud_tpu_init.running_in_cloud_tpu_vm and is_pod and not xla_bridge.backends_are_initialized() else None
-    )
+        return {"cluster_detection_method": "slurm", "local_device_ids": _own_gpus(tasks) or None}
+    # GKE and Colab list the hosts. On a plain TPU VM only JAX's own detection can tell.
+    workers = os.environ.get("TPU_WORKER_HOSTNAMES")
+    may_be_pod = workers is None or "," in workers or "MEGASCALE_COORDINATOR_ADDRESS" in os.environ
+    is_fresh_tpu = cloud_tpu_init.running_in_cloud_tpu_vm and not xla_bridge.backends_are_initialized()
+    return {} if is_fresh_tpu and may_be_pod else None
+
+
+def _own_gpus(tasks: int) -> list[int]:
+    """A Slurm task's share of the GPUs that it sees. JAX would take just the one with the task's number."""
+    seen = len([name for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name])
+    on_node = _number("SLURM_GPUS_ON_NODE", seen)
+    each = on_node // -(-tasks // _number("SLURM_STEP_NUM_NODES", 1))
+    if 0 < seen < on_node or not each:  # Slurm has already given each task its own.
+        return list(range(seen))
+    return [_number("SLURM_LOCALID") * each + gpu for gpu in range(each)]
 
 
 def join() -> hosts.Group:
@@ -68,6 +75,7 @@ def join() -> hosts.Group:
         if xla_bridge.backends_are_initialized():
             raise UserError("JAX was used before the hosts were joined. Call jax.distributed.initialize() first.")
         jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM outside training.
+        log.info("Waiting up to 5 minutes for the job's other hosts.")
         jax.distributed.initialize(**settings, heartbeat_timeout_seconds=2 * _timeout())
     if (expected := _number("VISUOMOTOR_DEVICES", 0)) not in (0, jax.device_count()):
         raise UserError(
@@ -76,7 +84,8 @@ def join() -> hosts.Group:
         )
     if jax.process_count() > 1 and not jax.distributed.is_initialized():
         raise UserError("JAX was used before the hosts were joined. Call jax.distributed.initialize() first.")
-    return hosts.Group(distributed.global_state.client, jax.process_index(), jax.process_count())
+    # Host 0 is the one with the store. On a TPU, `jax.process_index` counts in another order.
+    return hosts.Group(distributed.global_state.client, distributed.global_state.process_id, jax.process_count())
 
 
 @contextlib.contextmanager
@@ -107,6 +116,9 @@ def require_shared(folder: Path, what: str, remedy: str) -> None:
     token, deadline = folder / hosts.first(leave_token), time.monotonic() + _VISIBLE_WITHIN_SECONDS
     while not (seen := token.exists()) and time.monotonic() < deadline:
         time.sleep(0.2)
+        for above in () if is_remote(folder) else [*reversed(folder.parents), folder]:
+            with contextlib.suppress(OSError):  # NFS remembers that a name was absent until its folder is opened again.
+                os.scandir(above).close()
     blind = [host for host, sees in enumerate(hosts.gather(seen)) if not sees]
     hosts.first(lambda: remove_file(token))
     if blind:
@@ -150,7 +162,7 @@ class _Watch(threading.Thread):
     def fail(self, error: BaseException) -> None:
         self._code = error.status if isinstance(error, Interrupted) else 1
         message = error.message if isinstance(error, Interrupted) else f"host {self._group.index} failed: {error!s}"
-        self._publish(message, self._code)
+        self._group.report_failure(message, self._code)
         atexit.register(self._exit, self._code, 0)  # JAX's own shutdown would wait for hosts that are gone.
 
     def silent_host(self) -> HostLost | None:
@@ -174,7 +186,7 @@ class _Watch(threading.Thread):
                     last, heard = beat, time.monotonic()
                 elif time.monotonic() - heard > _timeout():
                     lost = HostLost(f"Host {neighbour}")
-                    self._publish(lost.message, lost.status)
+                    self._group.report_failure(lost.message, lost.status)
                 if self.done.wait(_BEAT_SECONDS):
                     return
         except RuntimeError:  # The store is on the first host.
@@ -184,11 +196,6 @@ class _Watch(threading.Thread):
             failure = [[lost.message, lost.status]]
         time.sleep(_GRACE_SECONDS)
         self._end(*failure[0])
-
-    def _publish(self, message: str, code: int) -> None:
-        with contextlib.suppress(RuntimeError):
-            if not self._group.peek("failure"):
-                self._group.put("failure", [message, code])
 
     def _end(self, message: str, code: int) -> NoReturn:
         if self._code is None:

@@ -109,11 +109,11 @@ def record(path: str, tasks: str, **settings: Any) -> None:
 
 
 def _print_results(results: dict[str, Any], workdir: str) -> None:
-    import jax
+    from jax._src import distributed
 
     from visuomotor.report.table import Table
 
-    if jax.process_index():
+    if distributed.global_state.process_id:
         return
     print(f"\n{Table.from_rows(results['rows'], results['headline_metrics']).as_text()}\n")
     print(*results["findings"], f"\nReport: {any_path(workdir) / 'report.html'}", sep="\n")

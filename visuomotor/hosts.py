@@ -5,6 +5,7 @@ would time out while one host indexes for an hour. Every host must make the same
 """
 
 import base64
+import contextlib
 import dataclasses
 import io
 import itertools
@@ -42,6 +43,12 @@ class Group:
             if "NOT_FOUND" not in str(error):
                 raise
             return []
+
+    def report_failure(self, message: str, code: int) -> None:
+        """Every host's watcher then ends its process. The first report stands."""
+        with contextlib.suppress(RuntimeError):
+            if not self.peek("failure"):
+                self.put("failure", [message, code])
 
     def wait_for(self, key: str) -> Any:
         """Polls, so that signals are handled meanwhile. A host that never answers is `cluster`'s to notice."""
@@ -91,6 +98,21 @@ def divided(work: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
     """`map`, with each item done by one host and every result known to all."""
     shares = gather([work(item) for item in mine(items)])
     return (shares[number % group.count][number // group.count] for number in range(len(items)))
+
+
+def ending_the_job(work: Callable[[T], R]) -> Callable[[T], R]:
+    """For background work, whose error would otherwise lie unseen while the other hosts wait for this one."""
+    own = group
+
+    def guarded(item: T) -> R:
+        try:
+            return work(item)
+        except Exception as error:
+            if own.count > 1:
+                own.report_failure(f"host {own.index} failed: {error}", 1)
+            raise
+
+    return guarded
 
 
 def require_same(values: dict[str, Any], remedy: str) -> None:

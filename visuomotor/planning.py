@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from visuomotor.config import TrainConfig
+from visuomotor.data.loader import batches_at_once
 from visuomotor.errors import UserError
 from visuomotor.hardware import Pod
 from visuomotor.nn.placement import targeting
@@ -19,7 +20,7 @@ from visuomotor.train.outline import Outline
 SHARE_OF_PEAK = 0.4
 USABLE_MEMORY = {"tpu": 0.9, "cuda": 0.75}  # JAX takes three quarters of a GPU's.
 _MARGIN = 1.3  # On the step's working memory, which XLA orders and fuses in its own way.
-_BATCHES_ON_A_CHIP = 20  # The loader's threads, and the batches that they have ready.
+_MOST_WORKERS = 16
 
 Outliner = Callable[[Any], Sequence[Outline]]
 
@@ -75,14 +76,16 @@ def _stage(outline: Outline, shape: tuple[int, int, int], pod: Pod) -> dict[str,
         + 2 * held / (chip.memory_gb_per_second * 1e9)
         + exchanges * weights / shape[2] / (chip.link_gb_per_second * 1e9)
     )
-    per_host = rows * max(1, pod.chips // pod.hosts // shape[2])
+    shards_per_host = max(1, pod.chips // pod.hosts // shape[2])
+    clips = jax.tree.leaves(batch)[0].shape[0] // (shape[0] * shape[1]) * shards_per_host
+    waiting = batches_at_once(_MOST_WORKERS, clips, remote=True) + 4  # Those that the loader has put on the chips.
     return {
         "steps": outline.steps,
         "parameters": sum(leaf.size for leaf in jax.tree.leaves(state.params)),
         "state_bytes_per_chip": held,
-        "bytes_per_chip": held + round(_MARGIN * working) + _BATCHES_ON_A_CHIP * rows,
+        "bytes_per_chip": held + round(_MARGIN * working) + waiting * rows,
         "flops_per_step": costs.product_flops(jaxpr),
-        "input_bytes_per_host": per_host,
+        "input_bytes_per_host": rows * shards_per_host,
         "seconds_per_step": seconds,
         "hours": outline.steps * seconds / 3600,
     }

@@ -87,7 +87,8 @@ class Column:
         missing, sizes = list(self.missing_parts() if missing is None else missing), self.parts.steps
         if not missing:
             return
-        write_json(self.folder / "recipe.json", self.recipe)
+        if missing[0] == 0:  # So that of many hosts only one writes it.
+            write_json(self.folder / "recipe.json", self.recipe)
         if is_remote(self.folder):  # There are no locks, so each process goes its own way.
             missing = random.sample(missing, len(missing))
         stop = threading.Event()

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import hashlib
+import importlib
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -37,6 +38,7 @@ class Piece(NamedTuple):
     size: int  # Bytes to read.
     scan: Callable[[Scanning], Iterable[Arrays | Damaged]]
     episodes: int = 0  # How many it should have, where that is known.
+    module: str = ""  # One that the scan imports, and that must not be imported while other threads run.
 
 
 def content_hash(arrays: Iterable[np.ndarray]) -> UInt64[np.ndarray, " 1"]:
@@ -73,6 +75,8 @@ def _scan_missing(title: str, pieces: Sequence[Piece], parts: Sequence[Path], sk
 
     present = set(hosts.first(lambda: list(list_folder(parts[0].parent)[0])))
     missing = hosts.mine([(piece, part) for piece, part in zip(pieces, parts, strict=True) if part.name not in present])
+    for module in {piece.module for piece, _ in missing} - {""}:
+        importlib.import_module(module)
     backend = "loky" if sum(piece.size for piece, _ in missing) > _BYTES_WORTH_PROCESSES else "threading"
     pool = joblib.Parallel(max(1, min(workers, len(missing))), backend, return_as="generator_unordered")
     with progress(f"Indexing {title}", len(missing), "shards") as advance:

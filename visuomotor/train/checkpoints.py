@@ -21,6 +21,7 @@ from visuomotor.train.step import TrainState, Tree
 
 KEPT = 2
 MARKER = "_CHECKPOINT_METADATA"  # Orbax's own file. In a bucket it is written last and removed first.
+_ON_EVERY_HOST = re.compile(r"(^|/)(_[^/]*|commit_success\.txt)$")  # A bucket takes one write a second to a name.
 
 Save = Callable[[int, TrainState], None]
 
@@ -65,8 +66,7 @@ def _bucket_saver(folder: Path, scratch: Path, before_commit: Callable[[], None]
             manager.wait_until_finished()
         own, target, name = scratch / str(step), folder / str(step), f"{attempt}/{step}"
         hosts.first(before_commit, f"{name}/checked")
-        # Orbax's own descriptions of the whole begin with an underscore, and every host has the same.
-        files = [file for file in list_files(own, hidden=True) if hosts.is_first() or "/_" not in f"/{file}"]
+        files = [file for file in list_files(own, hidden=True) if hosts.is_first() or not _ON_EVERY_HOST.search(file)]
         copy_files(own, target, [file for file in files if file != MARKER])
         hosts.barrier(f"{name}/sent")
         hosts.first(lambda: commit(own, target), f"{name}/committed")
@@ -80,7 +80,7 @@ def _bucket_saver(folder: Path, scratch: Path, before_commit: Callable[[], None]
             sending.pop().result()
         with _writing(scratch):
             _save(manager, step, train)
-        sending.append(sender.submit(send, step))
+        sending.append(sender.submit(hosts.ending_the_job(send), step))
 
     hosts.first(lambda: _prune(folder))
     attempt, sending = hosts.first(lambda: uuid.uuid4().hex), list[Future[None]]()
@@ -145,9 +145,9 @@ def restore(folder: Path, step: int, abstract: TrainState) -> TrainState:
     return TrainState(optimizer["step"], model["params"], model["state"], optimizer["moments"])
 
 
-def restore_model(folder: Path) -> tuple[Tree, Tree]:
-    """The latest parameters and task state, on one device."""
-    model = _restore_item(folder / str(latest_step(folder)), "model", None)
+def restore_model(folder: Path, step: int) -> tuple[Tree, Tree]:
+    """The parameters and task state, on one device."""
+    model = _restore_item(folder / str(step), "model", None)
     return model["params"], model["state"]
 
 

@@ -5,6 +5,8 @@ the same machine learns at once whether the last one is alive.
 """
 
 import contextlib
+import errno
+import fcntl
 import logging
 import socket
 import threading
@@ -12,8 +14,6 @@ import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-
-import filelock
 
 from visuomotor import hosts
 from visuomotor.errors import UserError
@@ -32,14 +32,24 @@ _held: dict[str, str] = {}
 def locked(path: Path) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if hosts.is_first():
-            if not is_remote(path):
-                path.mkdir(parents=True, exist_ok=True)
-                try:
-                    stack.enter_context(filelock.FileLock(path / ".lock", blocking=False))
-                except filelock.Timeout as error:
-                    raise _taken(path) from error
-            stack.enter_context(_leased(path))
+            stack.enter_context(_leased(path, not is_remote(path) and _lock_file(path, stack)))
         yield
+
+
+def _lock_file(path: Path, stack: contextlib.ExitStack) -> bool:
+    """Whether the file lock was had. One that a dead machine left, or none at all, leaves it to the lease."""
+    path.mkdir(parents=True, exist_ok=True)
+    try:
+        fcntl.flock(stack.enter_context((path / ".lock").open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError as error:
+        if _read(path).partition(" ")[0] in ("", socket.gethostname()):
+            raise _taken(path) from error
+        return False
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            raise
+        return False
+    return True
 
 
 def require_held(path: Path) -> None:
@@ -49,13 +59,13 @@ def require_held(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def _leased(path: Path) -> Iterator[None]:
+def _leased(path: Path, has_file_lock: bool) -> Iterator[None]:
     machine = f"{socket.gethostname()} "
     holder, stop = machine + uuid.uuid4().hex, threading.Event()
-    if (seen := _read(path)) and (is_remote(path) or not seen.startswith(machine)):
+    if (seen := _read(path)) and not (has_file_lock and seen.startswith(machine)):
         _wait_for_lapse(path, seen)
     write_text(path / LEASE, holder)
-    if is_remote(path):
+    if not has_file_lock:
         time.sleep(RENEWAL_SECONDS / 4)  # Of two jobs that start together, the later write stands.
     if _read(path) != holder:
         raise _taken(path)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from visuomotor import hosts
 from visuomotor.data.clips import ClipSource
 from visuomotor.data.splits import Split
 from visuomotor.errors import UserError
@@ -35,6 +36,7 @@ class Span(NamedTuple):
 class Run:
     path: Path
     record: dict[str, Any]  # run.json
+    _steps: list[int | None] | None = None
 
     @property
     def spans(self) -> list[Span]:
@@ -49,8 +51,19 @@ class Run:
 
     def saved_steps(self) -> dict[Span, int]:
         """The stages that have a checkpoint, in order, with the step of each one's latest."""
-        steps = {span: checkpoints.latest_step(self.checkpoints(span)) for span in self.spans}
-        return {span: step for span, step in steps.items() if step is not None}
+        steps = zip(self.spans, self._steps or self._latest_steps(), strict=True)
+        return {span: step for span, step in steps if step is not None}
+
+    def pinned(self) -> "Run":
+        """The run with the checkpoints that the first host sees now, so that all hosts load the same."""
+        return dataclasses.replace(self, _steps=hosts.first(self._latest_steps))
+
+    def _latest_steps(self) -> list[int | None]:
+        return [checkpoints.latest_step(self.checkpoints(span)) for span in self.spans]
+
+    def model(self, span: Span) -> tuple[Any, Any]:
+        """A stage's latest parameters and task state, on one device."""
+        return checkpoints.restore_model(self.checkpoints(span), self.saved_steps()[span])
 
     def latest(self) -> tuple[Span, int]:
         if not (saved := self.saved_steps()):

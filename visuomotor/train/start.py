@@ -54,7 +54,7 @@ def parent_run(config: TrainConfig, before: Run | None) -> Run | None:
         before and before.saved_steps() and before.record["config"]["init_from"] == config.init_from
     ):
         return None
-    return open_run(config.init_from)
+    return open_run(config.init_from).pinned()
 
 
 @contextlib.contextmanager

@@ -15,6 +15,8 @@ from visuomotor.files import digest, read_json
 from visuomotor.storage import Stamp, list_folder
 
 _SHARD = re.compile(r".*-(?P<split>[^-]+)\.(?P<kind>tfrecord|array_record)(-(?P<number>\d+)(-of-(?P<total>\d+))?)?")
+# Importing TFDS replaces Python's own `__import__` for a while, in every thread.
+_SCANNER = "visuomotor.data.formats.rlds_scan"
 
 
 def open_rlds(found: Found, skip_damaged: bool, workers: int) -> Dataset:
@@ -26,7 +28,7 @@ def open_rlds(found: Found, skip_damaged: bool, workers: int) -> Dataset:
         lengths, number, stamp = declared.get(shard["split"], []), int(shard["number"] or 0), files[shard.string]
         expected = lengths[number] if number < len(lengths) else None
         scan = functools.partial(_scan, folder, shard.string, expected)
-        return Piece([shard.string, stamp, expected], stamp.size, scan, expected or 0)
+        return Piece([shard.string, stamp, expected], stamp.size, scan, expected or 0, _SCANNER)
 
     recipe = digest((folder / "features.json").read_bytes())
     index, *_ = load_index(folder, found.name, recipe, list(map(piece, shards)), skip_damaged, workers)
