@@ -19,7 +19,6 @@ from visuomotor.nn.precision import resolve_dtype
 from visuomotor.nn.transformer import BlockShape
 from visuomotor.train import costs
 from visuomotor.train.mesh import batch_sharding, make_mesh
-from visuomotor.train.step import make_init, make_optimizer
 
 PAPER = TerraConfig(), Dinov2Shape(768, 12, BlockShape(12, 3072, layer_scale=True), registers=4, antialias=True)
 TINY = TerraConfig(batch_size=8, model=ModelConfig(32, 2, 1, 1)), Dinov2Shape(32, 1, BlockShape(2, 64))
@@ -40,9 +39,9 @@ class TerraStep:
         clips = np.random.default_rng(0).normal(size=(2, *outline.batch["features"].shape)).astype(np.float16)
         batch = {"features": clips[0], "augmented": clips[1], "source": np.zeros(size, int), "episode": np.arange(size)}
         self.batch, self.key = jax.device_put(batch, batch_sharding(mesh)), jax.random.key(0)
-        self.init, _ = make_init(outline.task, make_optimizer(outline.optimizer, outline.steps), mesh)
-        self.step, (abstract, *_) = outline.program(mesh)
-        self.flops = costs.product_flops(costs.needed(self.step.trace(abstract, self.batch, self.key).jaxpr))
+        self.init, self.step, _, _ = program = outline.program(mesh)
+        self.batch = {name: self.batch[name] for name in program.batch}
+        self.flops = costs.product_flops(costs.needed(program.trace().jaxpr))
 
     def time(self, peak: float, repeats: int) -> dict[str, float]:
         train, steps = self.init(self.key), 1 if jax.default_backend() == "cpu" else 20

@@ -34,8 +34,8 @@ def main() -> None:
         config = settings_of(load_config("terra/paper", overrides | {"dtype": "float32"}))
         mesh = make_mesh(config.mesh, config.batch_size)
         for outline in stage_outlines(config, channels=768, sources=1):
-            step, (state, batch, key) = outline.program(mesh)
-            traced = step.trace(state, batch, key)
+            _, _, state, batch = program = outline.program(mesh)
+            traced = program.trace()
             held, working, rows = planning.memory_per_chip(costs.needed(traced.jaxpr), state, batch)
             theirs = traced.lower().compile().memory_analysis()
             total = theirs.argument_size_in_bytes + theirs.temp_size_in_bytes

@@ -65,8 +65,8 @@ def _most_memory(stages: dict[str, dict[str, Any]]) -> float:
 
 
 def _stage(outline: Outline, shape: tuple[int, int, int], pod: Pod) -> dict[str, Any]:
-    step, (state, batch, key) = outline.program(abstract_mesh(shape))
-    jaxpr, chip = costs.needed(step.trace(state, batch, key).jaxpr), pod.chip
+    _, _, state, batch = program = outline.program(abstract_mesh(shape))
+    jaxpr, chip = costs.needed(program.trace().jaxpr), pod.chip
     held, working, rows = memory_per_chip(jaxpr, state, batch)
     weights = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state.params))
     # Gradients are summed and scattered, then gathered. With FSDP, each microbatch also gathers the weights.

@@ -90,9 +90,11 @@ def _bucket_saver(folder: Path, scratch: Path, before_commit: Callable[[], None]
         _manager(scratch, 1, merged=is_alone, first_host=0 if is_alone else None) as manager,
         ThreadPoolExecutor(1) as sender,
     ):
-        yield save
-        for last in sending:
-            last.result()
+        try:
+            yield save
+        finally:
+            for last in sending:
+                last.result()
 
 
 @contextlib.contextmanager

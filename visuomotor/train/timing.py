@@ -19,9 +19,10 @@ T = TypeVar("T")
 class Clock:
     """Rates since the last logged step."""
 
-    def __init__(self, step: int, batch_size: int) -> None:
+    def __init__(self, step: int, batch_size: int, ideal_seconds: float) -> None:
+        """`ideal_seconds` is what a step would take at the devices' peak."""
         self._step, self._batch_size, self._time, self._waited = step, batch_size, time.perf_counter(), 0.0
-        self.ideal_seconds = 0.0  # What a step would take at the devices' peak.
+        self._ideal_seconds = ideal_seconds
 
     def wait_for(self, fetch: Callable[[], T]) -> T:
         began = time.perf_counter()
@@ -34,7 +35,7 @@ class Clock:
         speed, waiting = (step - self._step) / (now - self._time), self._waited / (now - self._time)
         self._step, self._time, self._waited = step, now, 0.0
         rates = {"steps_per_second": speed, "clips_per_second": speed * self._batch_size}
-        return rates | {"share_of_peak": speed * self.ideal_seconds, "input_wait": waiting}
+        return rates | {"share_of_peak": speed * self._ideal_seconds, "input_wait": waiting}
 
 
 class Profiler:

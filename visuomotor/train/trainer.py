@@ -24,7 +24,7 @@ from visuomotor.train.mesh import own_rows, put_batch
 from visuomotor.train.metrics import Sink, metrics_writer, wandb_sinks
 from visuomotor.train.outline import Outline
 from visuomotor.train.run_folder import Run, Span
-from visuomotor.train.step import Metrics, TrainState, Tree, make_init, make_optimizer, make_step
+from visuomotor.train.step import Metrics, TrainState, Tree
 from visuomotor.train.timing import Clock, Profiler
 
 log = logging.getLogger(__name__)
@@ -55,23 +55,21 @@ def train_stages(run: Run, stages: list[Stage], config: TrainConfig, mesh: Mesh)
 def _train(
     run: Run, stage: Stage, saved: int | None, config: TrainConfig, mesh: Mesh, number: int, sinks: Sequence[Sink]
 ) -> None:
-    span, folder, outline = stage.span, run.checkpoints(stage.span), stage.outline
+    span, folder = stage.span, run.checkpoints(stage.span)
     keys = jax.random.split(jax.random.fold_in(jax.random.key(config.seed), number))
     init_key, step_key = (_replicated(key, mesh) for key in keys)
-    optimizer = make_optimizer(outline.optimizer, span.steps)
-    init, abstract = make_init(outline.task, optimizer, mesh)
-    update = make_step(outline.task, optimizer, abstract, outline.microbatches)
-
-    begin = span.start if saved is None else saved
-    train = (
-        _prepared(stage, init(init_key), abstract) if saved is None else checkpoints.restore(folder, saved, abstract)
-    )
+    init, update, abstract, batch_shapes = stage.outline.program(mesh)
+    if saved is None:
+        begin, train = span.start, _prepared(stage, init(init_key), abstract)
+    else:
+        begin, train = saved, checkpoints.restore(folder, saved, abstract)
     log.info(
         f"Stage {span.name}: {sum(leaf.size for leaf in jax.tree.leaves(abstract.params)):,} parameters on "
         f"{mesh.size} {jax.default_backend()} device(s) of {hosts.group.count} host(s), "
         f"{'starting' if saved is None else 'resuming'} at step {begin:,}."
     )
     rows, peak = own_rows(mesh, config.batch_size), costs.peak_flops(resolve_dtype(config.dtype))
+    flops = costs.product_flops(costs.needed(update.trace(train, batch_shapes, step_key).jaxpr))
 
     def on_devices(n: int) -> Tree:
         return put_batch(stage.batch(n, rows), mesh, config.batch_size)
@@ -80,46 +78,40 @@ def _train(
         require_held(run.path)
         book.secure()
 
+    def is_due(step: int, every: int) -> bool:
+        return step % every == 0 or step == span.stop
+
     threads = batches_at_once(config.workers, len(rows), stage.is_remote)
-    loader, step = prefetched(on_devices, range(begin - span.start, span.steps), threads), begin
-    with preemption.deferred() as signalled:
-        with (
-            metrics_writer(run.path, begin, sinks) as book,
-            checkpoints.saver(folder, before_commit) as save,
-            contextlib.closing(loader.__iter__()) as batches,
-            contextlib.closing(Profiler(config.profile, book.folder / "tensorboard")) as profiler,
-            progress(f"Stage {span.name}", span.steps, "steps", done=begin - span.start) as advance,
-        ):
-            # Weights from another run are saved at once, so that this run no longer needs that one.
-            if saved is None and (span.steps == 0 or (config.init_from and span.start == 0)):
-                save(begin, train)
-            clock, previous, votes = Clock(begin, config.batch_size), None, _agreed(signalled, mesh)
-            while step < span.stop:
-                profiler.before(step := step + 1, previous)
-                batch = clock.wait_for(batches.__next__)
-                if previous is None:
-                    clock.ideal_seconds = (
-                        costs.product_flops(costs.needed(update.trace(train, batch, step_key).jaxpr)) / peak
-                    )
-                train, metrics = update(train, batch, step_key)
-                if previous is not None:  # The device always has the next step queued, and no more.
-                    _finite({name: previous[name] for name in ("loss", "grad_norm")}, step - 1)
-                previous, note, stops = metrics, "", next(votes)
-                logs, saves = (
-                    step % every == 0 or step == span.stop for every in (config.log_every, config.checkpoint_every)
-                )
-                if logs or saves or stops:
-                    values = _finite(metrics, step)
-                    if logs:
-                        book.write({"step": step, "stage": span.name, **values, **clock.lap(step)})
-                    if saves or stops:
-                        save(step, train)
-                    note = f"loss {values['loss']:.4f}"
-                advance(1, note)
-                if stops:
-                    break
-        if step < span.stop:
-            raise Preempted(f"stopped by SIGTERM, with step {step:,} saved. Run the same command to resume.")
+    loader = prefetched(on_devices, range(begin - span.start, span.steps), threads)
+    with (
+        preemption.deferred() as signalled,
+        metrics_writer(run.path, begin, sinks) as book,
+        checkpoints.saver(folder, before_commit) as save,
+        contextlib.closing(loader.__iter__()) as batches,
+        contextlib.closing(Profiler(config.profile, book.folder / "tensorboard")) as profiler,
+        progress(f"Stage {span.name}", span.steps, "steps", done=begin - span.start) as advance,
+    ):
+        # Weights from another run are saved at once, so that this run no longer needs that one.
+        if saved is None and (span.steps == 0 or (config.init_from and span.start == 0)):
+            save(begin, train)
+        clock, previous, votes = Clock(begin, config.batch_size, flops / peak), None, _agreed(signalled, mesh)
+        for step in range(begin + 1, span.stop + 1):
+            profiler.before(step, previous)
+            train, metrics = update(train, clock.wait_for(batches.__next__), step_key)
+            if previous is not None:  # The device always has the next step queued, and no more.
+                _finite({name: previous[name] for name in ("loss", "grad_norm")}, step - 1)
+            previous, note, stops = metrics, "", next(votes)
+            logs, saves = is_due(step, config.log_every), stops or is_due(step, config.checkpoint_every)
+            if logs or saves:
+                values = _finite(metrics, step)
+                note = f"loss {values['loss']:.4f}"
+                if logs:
+                    book.write({"step": step, "stage": span.name, **values, **clock.lap(step)})
+                if saves:
+                    save(step, train)
+            advance(1, note)
+            if stops:
+                raise Preempted(f"stopped by SIGTERM, with step {step:,} saved. Run the same command to resume.")
 
 
 def _replicated(key: jax.Array, mesh: Mesh) -> jax.Array:
