@@ -10,7 +10,7 @@ import scipy.fft
 from scipy.spatial import distance
 
 from terra_jax import evidence, tasks
-from terra_jax.calibration import measure_effects, measure_sigma
+from terra_jax.calibration import Batches, measure_effects, measure_sigma
 from terra_jax.config import ModelConfig, RefineConfig
 from terra_jax.losses import cosine_distance, squared_mmd
 from terra_jax.model import Terra
@@ -52,8 +52,8 @@ def case():
     params, state = jax.jit(EAT.init)(jax.random.key(0))
     params = jax.tree.map(lambda leaf: leaf + rng.normal(0, 0.2, leaf.shape), params)  # So that the EMA copy differs.
     clips = rng.normal(size=(3, BATCH, 5, 4, 6)).astype(np.float16)
-    state["sigma"] = measure_sigma(clips)
-    state |= measure_effects(EAT, state, clips)
+    state["sigma"] = measure_sigma(batches := Batches(clips.__getitem__, len(clips)))
+    state |= measure_effects(EAT, state, batches)
     state = tasks.push(state, 1, rng.normal(size=(BATCH, 2, 3)).astype(np.float32))
     batch = {
         "features": clips[0],
@@ -133,7 +133,7 @@ def test_calibration(case):
     np.testing.assert_allclose(state["variance"], project_effect(state, raw).var(0), rtol=1e-4)
     assert np.var(state["descriptor"]) == pytest.approx(1 / 10, rel=0.2)
     with pytest.raises(UserError, match="never change"):
-        measure_sigma(np.ones((1, 2, 5, 4, 6), np.float16))
+        measure_sigma(Batches(lambda _: np.ones((2, 5, 4, 6), np.float16), 1))
 
 
 @pytest.mark.parametrize("name", TERMS)
@@ -211,3 +211,19 @@ def test_the_mmd_is_unbiased_and_the_cosine_is_safe_at_zero():
     same = estimate(x, y, 6.0)
     assert abs(same.mean()) < 3 * same.std() / len(same) ** 0.5 and estimate(x + 1, y, 6.0).mean() > 0.1
     assert np.isfinite(jax.grad(cosine_distance)(np.zeros((2, 3)), np.zeros((2, 3)))).all()
+
+
+def test_one_decoding_has_the_gradients_of_two():
+    def decode(weights, start, latents):
+        return jax.numpy.tanh(weights * latents + start)
+
+    def written_twice(decode, weights, start, latents):
+        return decode(weights, start, latents), decode(weights, start, jax.lax.stop_gradient(latents))
+
+    def loss(weights, latents, twice):
+        first, second = twice(decode, weights, start, latents)
+        return (first**2 + 3 * second**3).sum()
+
+    weights, start, latents = np.random.default_rng(0).normal(size=(3, 5)).astype(np.float32)
+    ours, plain = (jax.grad(loss, (0, 1))(weights, latents, twice) for twice in (tasks._decode_twice, written_twice))
+    np.testing.assert_allclose(ours, plain, rtol=1e-5)
