@@ -1,8 +1,11 @@
 """Orbax checkpoints of one stage: a folder for each step, with the items `model` and `optimizer`."""
 
 import contextlib
+import functools
+import logging
 import re
 import shutil
+import sys
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator
@@ -22,6 +25,7 @@ from visuomotor.train.step import TrainState, Tree
 KEPT = 2
 MARKER = "_CHECKPOINT_METADATA"  # Orbax's own file. In a bucket it is written last and removed first.
 _ON_EVERY_HOST = re.compile(r"(^|/)(_[^/]*|commit_success\.txt)$")  # A bucket takes one write a second to a name.
+_FULL_DISK = re.compile(r"No space left on device|Disk quota exceeded|File too large")
 
 Save = Callable[[int, TrainState], None]
 
@@ -39,6 +43,7 @@ def latest_step(folder: Path) -> int | None:
 @contextlib.contextmanager
 def saver(folder: Path, before_commit: Callable[[], None] = lambda: None) -> Iterator[Save]:
     """Yields a function that all hosts call to save in the background. Saves that a kill interrupted are cleared."""
+    _quieten_orbax()
     if is_remote(folder):
         with tempfile.TemporaryDirectory(prefix="visuomotor-") as scratch:
             yield from _bucket_saver(folder, Path(scratch, folder.name), before_commit)
@@ -97,12 +102,22 @@ def _bucket_saver(folder: Path, scratch: Path, before_commit: Callable[[], None]
                 last.result()
 
 
+@functools.cache
+def _quieten_orbax() -> None:
+    """On a full disk, each array's write would print its own traceback above the one message that matters."""
+    noise = re.compile(f"{_FULL_DISK.pattern}|new futures after|Event loop is closed")
+    for name in ("absl", "asyncio"):
+        logging.getLogger(name).addFilter(lambda record: not noise.search(f"{record.getMessage()} {record.exc_info}"))
+    report = sys.unraisablehook
+    sys.unraisablehook = lambda fault: None if str(fault.exc_value) == "Event loop is closed" else report(fault)
+
+
 @contextlib.contextmanager
 def _writing(folder: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # TensorStore reports a full disk as a ValueError.
-        if not (cause := re.search(r"No space left on device|Disk quota exceeded|File too large", str(error))):
+        if not (cause := _FULL_DISK.search(str(error))):
             raise
         raise UserError(
             f"A checkpoint could not be written in {folder}: {cause[0].lower()}. The one before it is whole. "
