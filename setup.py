@@ -8,7 +8,7 @@ PRESETS = ["visuomotor_configs", *(f"visuomotor_configs.{name}" for name in find
 
 setup(
     name="visuomotor",
-    version="0.2.0",
+    version="0.3.0",
     description="A JAX stack for pretraining robot models on RLDS, LeRobot and video, read in place",
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
@@ -26,7 +26,6 @@ setup(
         "av>=18",
         "cachetools>=5",
         "chex>=0.1.90",
-        "clu>=0.0.12",
         "etils[epath]>=1.12",
         "filelock>=3.16",
         "flax>=0.12",
@@ -53,6 +52,7 @@ setup(
         "simplejpeg>=1.8",
         "tensorboardX>=2.6.4",
         "tensorflow-datasets>=4.9.9",
+        "tokenizers>=0.22,<1",  # Version 1 has another API, which transformers does not support.
         "tqdm>=4.66",
         "universal-pathlib>=0.3.4",
     ],
@@ -69,6 +69,8 @@ setup(
     entry_points={
         "console_scripts": ["visuomotor = visuomotor.cli:main"],
         "visuomotor.presets": ["builtin = visuomotor_configs"],
-        "visuomotor.systems": ["terra = terra_jax"],
+        "visuomotor.systems": ["terra = terra_jax", "lapa = terra_jax", "univla = terra_jax"],
+        "visuomotor.importers": ["univla = terra_jax.baselines.univla_import:import_univla"],
+        "visuomotor.reproductions": ["terra = terra_jax.reproduction:reproduce"],
     },
 )

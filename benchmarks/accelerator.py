@@ -12,7 +12,7 @@ import numpy as np
 
 from benchmarks.timing import emit, seconds
 from terra_jax.config import ModelConfig, TerraConfig
-from terra_jax.shapes import stage_outlines
+from terra_jax.systems import stage_outlines
 from visuomotor.backbones.dinov2 import Dinov2, Dinov2Shape
 from visuomotor.backbones.extractor import FeatureExtractor
 from visuomotor.nn.precision import resolve_dtype

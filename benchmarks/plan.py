@@ -8,7 +8,7 @@ import argparse
 import jax
 
 from benchmarks.timing import emit
-from terra_jax.shapes import stage_outlines
+from terra_jax.systems import stage_outlines
 from terra_jax.training import settings_of
 from visuomotor import load_config, planning
 from visuomotor.train import costs

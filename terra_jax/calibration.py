@@ -10,7 +10,8 @@ import numpy as np
 from jaxtyping import Float
 
 from terra_jax import evidence
-from terra_jax.tasks import Eat, State
+from terra_jax.interface import State
+from terra_jax.tasks import Eat
 from visuomotor import hosts
 from visuomotor.errors import UserError
 

@@ -11,17 +11,22 @@ INCREMENTS = FRAMES - 1
 
 
 @dataclasses.dataclass(frozen=True)
-class ModelConfig:
+class NetworkConfig:
     width: int = bounded(768, ge=1)
     heads: int = bounded(12, ge=1)
     tokenizer_layers: int = bounded(6, ge=1)
     decoder_layers: int = bounded(6, ge=1)
-    latent_tokens: int = bounded(4, ge=1)
-    latent_dim: int = bounded(64, ge=1)
 
     def __post_init__(self) -> None:
         if self.width % self.heads:
             raise ValueError(f"width ({self.width}) must be a multiple of heads ({self.heads}).")
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelConfig(NetworkConfig):
+    latent_tokens: int = bounded(4, ge=1)
+    latent_dim: int = bounded(64, ge=1)
+    modes: int = bounded(2, ge=1, le=INCREMENTS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,16 +44,46 @@ class RefineConfig:
 
 
 @dataclasses.dataclass(frozen=True)
-class TerraConfig(TrainConfig):
-    RESUMABLE: ClassVar[tuple[str, ...]] = (*TrainConfig.RESUMABLE, "refine_steps", "features.backbone")
+class TokenizerConfig(TrainConfig):
+    """What TERRA shares with its baselines."""
+
+    FRAMES: ClassVar[int] = FRAMES
+    RESUMABLE: ClassVar[tuple[str, ...]] = (
+        *TrainConfig.RESUMABLE,
+        "features.backbone",
+        "eval_clips",
+        "distractor_clips",
+        "distractor_video",
+    )
+
+    eval_clips: int = bounded(3000, ge=16, le=10_000)
+    distractor_clips: int = bounded(256, ge=0, le=10_000)
+    distractor_video: str = ""
+    features: FeatureConfig = dataclasses.field(default_factory=FeatureConfig)
+
+    @property
+    def stages(self) -> dict[str, int]:
+        """Each stage's updates, in order."""
+        return {"pretrain": self.steps}
+
+    @property
+    def needs_augmented_views(self) -> bool:
+        return False
+
+
+@dataclasses.dataclass(frozen=True)
+class TerraConfig(TokenizerConfig):
+    RESUMABLE: ClassVar[tuple[str, ...]] = (*TokenizerConfig.RESUMABLE, "refine_steps")
 
     system: str = "terra"
     refine_steps: int = bounded(15_000, ge=0, le=10**9)
     calibration_clips: int = bounded(4096, ge=2, le=2**20)
-    eval_clips: int = bounded(3000, ge=16, le=10_000)
-    features: FeatureConfig = dataclasses.field(default_factory=FeatureConfig)
     model: ModelConfig = ModelConfig()
     refine: RefineConfig = RefineConfig()
+
+    @property
+    def stages(self) -> dict[str, int]:
+        return super().stages | ({"refine": self.refine_steps} if self.refine_steps else {})
 
     @property
     def needs_augmented_views(self) -> bool:

@@ -1,112 +1,104 @@
-"""Evaluates a run on its held-out episodes, into eval.json and report.html."""
+"""Evaluates one run into eval.json and report.html, or several side by side."""
 
+import collections
 import dataclasses
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-import jax
-import numpy as np
-
-from terra_jax import report
-from terra_jax.config import FRAMES
-from terra_jax.inference import Weights, open_model
-from terra_jax.model import Terra
-from terra_jax.protocol import (
-    DIMENSION_PREFIX,
-    READER_METRICS,
-    RECONSTRUCTION,
-    TRANSPORT_METRICS,
-    HeldOut,
-    Rows,
-    score_source,
-)
-from terra_jax.shapes import build_model
+from terra_jax import findings, report
+from terra_jax.inference import LatentActionTokenizer, load, of_run
+from terra_jax.metrics import NUISANCE_DROP, READER_METRICS, RECONSTRUCTION, TRANSPORT_METRICS
+from terra_jax.scoring import Scoring
+from terra_jax.systems import read_config
 from visuomotor import cluster, hosts
-from visuomotor.backbones.features import ClipFeatures, features_at_hand
 from visuomotor.data.clips import ClipSource
-from visuomotor.data.normalization import ActionRange
-from visuomotor.data.sampling import clip_pools
 from visuomotor.data.sources import Paths, reopen_sources
 from visuomotor.errors import UserError
 from visuomotor.files import write_json
-from visuomotor.progress import progress
 from visuomotor.report.page import Picture
 from visuomotor.storage import PathLike, any_path
 from visuomotor.train.run_folder import Run, open_run
 
 FORMAT_VERSION = 1
-_PCA_CLIPS = 1536
-_HEADLINES = [*READER_METRICS[:2], "profile_nmse", *TRANSPORT_METRICS[::3]]
+_HEADLINES = [*READER_METRICS[:2], "profile_nmse", *TRANSPORT_METRICS[::3], NUISANCE_DROP]
+_CONTROLS = ("first_frame", "pca", "real_increments", "latent", "first_frame_and_latent")
 
 
-def evaluate(workdir: PathLike, data: Paths | None = None) -> dict[str, Any]:
+def evaluate(workdir: PathLike, data: Paths | None = None, grids: bool = False) -> dict[str, Any]:
     """Evaluates a run's latest weights and returns what eval.json holds. Give `data` if the datasets have moved."""
     with cluster.together(any_path(workdir)):
-        run = open_run(workdir)
-        config, extractor = open_model(run)
-        inputs = run.record["inputs"]
-        paths, names = ([source[key] for source in run.record["data"]] for key in ("path", "name"))
-        try:
-            sources = reopen_sources(data or paths, inputs["data"], names, config.data, FRAMES)
-        except UserError as error:
-            raise UserError(f"{error} If the run's data has moved, give it with --data, in the same order.") from error
-        features = features_at_hand(sources, run.splits(), extractor, inputs["backbone"])
-        return evaluate_run(run, build_model(config, extractor.channels), sources, features)
+        (run := open_run(workdir)).latest()  # Says so if the run has not got far enough.
+        return evaluate_run(run, sources_of(run, data), grids)
 
 
-def evaluate_run(run: Run, model: Terra, sources: Sequence[ClipSource], features: ClipFeatures) -> dict[str, Any]:
-    """Hosts share the sources."""
-    run = run.pinned()
-    step, most = run.latest()[1], run.record["config"]["eval_clips"]
-    training, held_out = (clip_pools(sources, side) for side in zip(*run.splits(), strict=True))
-    numbers = [number for number, pool in enumerate(held_out) if len(pool)]
-    models = _models(run, model) if hosts.mine(numbers) else {}
-
-    def score(number: int) -> tuple[dict[str, Any], list[list[Picture]]]:
-        source, picks = sources[number], held_out[number].spread(most)
-        actions = ActionRange(**run.record["action_ranges"][number]).normalize(source.actions(picks))
-        clips = HeldOut(features.clean(picks), actions, source.dataset.ids[picks.episode])
-        latents = {name: weights.encode(clips.features) for name, weights in models.items()}
-        rows = score_source(clips, features.clean(training[number].spread(min(most, _PCA_CLIPS))), models, latents)
-        counts = {"held_out_episodes": len(np.unique(picks.episode)), "held_out_clips": len(picks.episode)}
-        advance()
-        return {"name": source.dataset.name, **counts, "rows": rows}, report.neighbours(
-            sources, picks, latents["latent"]
-        )
-
-    with progress("Evaluating", len(hosts.mine(numbers)), "sources") as advance:
-        scored, galleries = zip(*hosts.divided(score, numbers), strict=True)
-    rows = macro_average([source["rows"] for source in scored])
-    results = {
-        "format_version": FORMAT_VERSION,
-        "step": step,
-        "rows": rows,
-        "headline_metrics": _HEADLINES if _HEADLINES[0] in rows["latent"] else [RECONSTRUCTION],
-        "findings": report.findings(run, rows),
-        "sources": list(scored),
-    }
+def evaluate_run(run: Run, sources: Sequence[ClipSource], grids: bool = False) -> dict[str, Any]:
+    latest = of_run(run := run.pinned())
+    first = next(iter(run.saved_steps()))
+    refined = {"stage1": of_run(run, first)} if first.name == "pretrain" and first != run.latest()[0] else {}
+    tokenizers = {"untrained": untrained(latest), **refined, "latent": latest}
+    scored, galleries = Scoring(run, sources, tokenizers, grids).results(report.neighbours)
+    lines = findings.of_run(scored) + findings.cautions(scored, tokenizers) + list(filter(None, [run.unfinished()]))
+    results = {"step": latest.step} | with_findings(scored, lines)
     if hosts.is_first():
         write_json(run.path / "eval.json", results)
         report.write_report(run, results, [[Picture(*one) for one in pair] for pairs in galleries for pair in pairs])
     return results
 
 
-def _models(run: Run, model: Terra) -> dict[str, Weights]:
-    *earlier, latest = (Weights.restore(model, run, span) for span in run.saved_steps())
-    fresh = jax.jit(model.init)(jax.random.key(run.record["config"]["seed"]))
-    stage1 = {"stage1": earlier[0]} if earlier else {}
-    return {"untrained": dataclasses.replace(latest, params=fresh), **stage1, "latent": latest}
+def compare(
+    names: Sequence[PathLike], data: Paths | None = None, output: PathLike | None = None, grids: bool = False
+) -> dict[str, Any]:
+    """Scores tokenizers on the first one's held-out clips, into comparison.json and comparison.html.
+
+    The first is a run folder, where the files go unless `output` names another. The rest are whatever `load` opens.
+    """
+    names = [names] if isinstance(names, str | os.PathLike) else names
+    with cluster.together(folder := any_path(output or names[0])):
+        run = open_run(names[0]).pinned()
+        tokenizers = dict(zip(_row_names(names), map(load, names), strict=True))
+        sources = sources_of(run, data)
+        scored, _ = Scoring(run, sources, tokenizers, grids).results()
+        lines = findings.ranking(scored, list(tokenizers)) + findings.cautions(scored, tokenizers)
+        results = with_findings(scored, lines + findings.other_gaps(sources, tokenizers))
+        if hosts.is_first():
+            write_json(folder / "comparison.json", results)
+            report.write_comparison(folder / "comparison.html", "Tokenizers side by side", results)
+        return results
 
 
-def macro_average(tables: Sequence[Rows]) -> Rows:
-    """Every source counts equally. One in which a metric is undefined is left out of that metric."""
+def untrained(tokenizer: LatentActionTokenizer) -> LatentActionTokenizer:
+    return dataclasses.replace(tokenizer, weights=tokenizer.weights.untrained(tokenizer.config.seed))
 
-    def mean(row: str, metric: str) -> float | None:
-        values = [value for table in tables if (value := table.get(row, {}).get(metric)) is not None]
-        return float(np.mean(values)) if values else None
 
-    def is_common(metric: str) -> bool:  # Robots differ in what an action's dimensions mean.
-        return len(tables) == 1 or not metric.startswith(DIMENSION_PREFIX)
+def sources_of(run: Run, data: Paths | None = None) -> list[ClipSource]:
+    config = read_config(run.record["config"])
+    paths, names = ([source[key] for source in run.record["data"]] for key in ("path", "name"))
+    try:
+        return reopen_sources(data or paths, run.record["inputs"]["data"], names, config.data, config.FRAMES)
+    except UserError as error:
+        raise UserError(f"{error} If the run's data has moved, give it with --data, in the same order.") from error
 
-    fullest = max(tables, key=len)  # A source without actions has few rows.
-    return {name: {metric: mean(name, metric) for metric in filter(is_common, row)} for name, row in fullest.items()}
+
+def with_findings(scored: Mapping[str, Any], lines: Sequence[str]) -> dict[str, Any]:
+    present = {metric for row in scored["rows"].values() for metric in row}
+    headlines = [metric for metric in _HEADLINES if metric in present] or [RECONSTRUCTION]
+    return {"format_version": FORMAT_VERSION, "headline_metrics": headlines, "findings": list(lines), **scored}
+
+
+def _row_names(names: Sequence[PathLike]) -> list[str]:
+    """Each folder's name, with as many of its parents as set it apart from the others and from the controls."""
+    paths: list[Path] = list(map(any_path, names))
+    if repeated := [path for path, count in collections.Counter(paths).items() if count > 1]:
+        raise UserError(f"{repeated[0]} is named twice. Give each tokenizer once.")
+
+    def short(path: Path) -> str:
+        for depth in range(1, len(path.parts)):
+            name = "/".join(tail := path.parts[-depth:])
+            is_control = name in _CONTROLS or (depth == 1 and name.startswith("grid_"))
+            if not is_control and sum(other.parts[-depth:] == tail for other in paths) == 1:
+                return name
+        return str(path)
+
+    return list(map(short, paths))

@@ -25,13 +25,17 @@ def increments(features: Float[A, "batch frames ..."]) -> Float[A, "batch frames
 
 def net(sequence: Float[A, "batch steps ..."]) -> Float[A, "batch ..."]:
     """N(Y): the sum over time."""
-    return _weighted_sum(sequence, [1.0] * sequence.shape[1])
+    return _mode(sequence, 0)
 
 
 def dynamics(sequence: Float[A, "batch steps ..."]) -> Float[A, "batch ..."]:
     """A1(Y): the first non-constant DCT-II mode, positive where the change comes early."""
+    return _mode(sequence, 1)
+
+
+def _mode(sequence: Float[A, "batch steps ..."], order: int) -> Float[A, "batch ..."]:
     steps = sequence.shape[1]
-    return _weighted_sum(sequence, [math.cos(math.pi * (k + 0.5) / steps) for k in range(steps)])
+    return _weighted_sum(sequence, [math.cos(math.pi * order * (k + 0.5) / steps) for k in range(steps)])
 
 
 def _weighted_sum(sequence: Float[A, "batch steps ..."], weights: list[float]) -> Float[A, "batch ..."]:
@@ -39,6 +43,6 @@ def _weighted_sum(sequence: Float[A, "batch steps ..."], weights: list[float]) -
     return functools.reduce(operator.add, (weight * sequence[:, k] for k, weight in enumerate(weights)))
 
 
-def effect(sequence: Float[A, "batch steps ..."]) -> Float[A, "batch 2 ..."]:
-    """[N(Y), A1(Y)]."""
-    return sequence.__array_namespace__().stack([net(sequence), dynamics(sequence)], axis=1)
+def effect(sequence: Float[A, "batch steps ..."], modes: int = 2) -> Float[A, "batch modes ..."]:
+    """[N(Y), A1(Y)], or another number of DCT-II modes."""
+    return sequence.__array_namespace__().stack([_mode(sequence, order) for order in range(modes)], axis=1)

@@ -3,106 +3,127 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
-from jaxtyping import Float, Float32, UInt8
+from jaxtyping import Float32, Int32, UInt8, UInt64
 
-from terra_jax.config import FRAMES, TerraConfig
-from terra_jax.model import Params, Terra
-from terra_jax.shapes import build_model
+from terra_jax.export import new_folder, read_tokenizer, write_tokenizer
+from terra_jax.interface import Encoding
+from terra_jax.systems import AnyConfig, build_model, read_config
+from terra_jax.weights import CLIPS_PER_CALL, Weights
 from visuomotor.backbones import hub
+from visuomotor.backbones.dinov2_import import read_shape
 from visuomotor.backbones.extractor import FeatureExtractor
 from visuomotor.backbones.features import load_extractor
 from visuomotor.data import images
 from visuomotor.errors import UserError
-from visuomotor.settings import validate
-from visuomotor.storage import PathLike
+from visuomotor.storage import PathLike, any_path
 from visuomotor.train.compilation import use_compilation_cache
-from visuomotor.train.run_folder import Run, Span, open_run
+from visuomotor.train.run_folder import Run, Span, find_trained, open_run
 
 log = logging.getLogger(__name__)
 
-_CLIPS_PER_CALL = 32
-_encode = jax.jit(Terra.encode, static_argnums=0)
-_decode = jax.jit(Terra.decode, static_argnums=0)
+Clips = UInt8[np.ndarray, "clips frames height width 3"]
 
 
-@dataclasses.dataclass(frozen=True)
-class Weights:
-    """A model with its parameters, over any number of clips' features."""
-
-    model: Terra
-    params: Params
-    sigma: float
-
-    @classmethod
-    def restore(cls, model: Terra, run: Run, span: Span) -> "Weights":
-        params, state = run.model(span)
-        return cls(model, params, float(state["sigma"]))
-
-    def encode(
-        self, features: Float[np.ndarray, "clips frames cells channels"]
-    ) -> Float32[np.ndarray, "clips tokens dim"]:
-        return _in_calls(functools.partial(_encode, self.model, self.params["tokenizer"], sigma=self.sigma), features)
-
-    def decode(
-        self, starts: Float[np.ndarray, "clips cells channels"], latents: Float[np.ndarray, "clips tokens dim"]
-    ) -> Float32[np.ndarray, "clips increments cells channels"]:
-        return _in_calls(functools.partial(_decode, self.model, self.params["decoder"]), starts, latents)
-
-
-def _in_calls(function: Callable[..., jax.Array], *arrays: np.ndarray) -> np.ndarray:
-    """Pads to one of two batch sizes, so that no other is compiled."""
-    count, results = len(arrays[0]), []
-    size = 1 if count == 1 else _CLIPS_PER_CALL
-    for start in range(0, count, size):
-        rows = np.minimum(np.arange(start, start + size), count - 1)
-        results.append(function(*(array[rows] for array in arrays)))
-    return np.concatenate(results)[:count]
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class LatentActionTokenizer:
+    config: AnyConfig
     weights: Weights
-    extractor: FeatureExtractor
-    strides: dict[str, int]  # Steps between a clip's frames, in each source that it was trained on.
+    backbone: Path
+    sources: dict[str, Any]  # What identifies each source that it was trained on, by name.
+    trained_ids: UInt64[np.ndarray, " episodes"]
     step: int
 
-    def encode(self, clips: UInt8[np.ndarray, "clips 5 height width 3"]) -> Float32[np.ndarray, "clips tokens dim"]:
+    @property
+    def frames(self) -> int:
+        return self.weights.model.frames
+
+    @property
+    def codebook_size(self) -> int:
+        """0 if the latents are continuous."""
+        return self.weights.model.entries
+
+    @property
+    def strides(self) -> dict[str, int]:
+        """Steps between a clip's frames, in each source that it was trained on."""
+        return {name: source["stride"] for name, source in self.sources.items()}
+
+    @functools.cached_property
+    def extractor(self) -> FeatureExtractor:
+        return load_extractor(hub.local_model(self.backbone), self.config.features, self.config.dtype)
+
+    @functools.cached_property
+    def backbone_fingerprint(self) -> str:
+        return hub.fingerprint(hub.local_model(self.backbone))
+
+    def encode(self, clips: Clips) -> Float32[np.ndarray, "clips tokens dim"]:
         """The latent action of each RGB clip, of any size, after the same preprocessing as in training."""
-        clips = np.asarray(clips)
-        if clips.dtype != np.uint8 or clips.ndim != 5 or clips.shape[1::3] != (FRAMES, 3) or 0 in clips.shape[1:]:
-            raise UserError(
-                f"Clips must be uint8 RGB of shape [clips, {FRAMES}, height, width, 3], but these are {clips.dtype} of "
-                f"shape {list(clips.shape)}."
-            )
-        shape = self.weights.model.config
-        latents = np.empty((len(clips), shape.latent_tokens, shape.latent_dim), np.float32)
-        for start in range(0, len(clips), 8 * _CLIPS_PER_CALL):
-            chunk = slice(start, start + 8 * _CLIPS_PER_CALL)
-            frames = np.array([[images.resize(frame, self.extractor.size) for frame in clip] for clip in clips[chunk]])
-            latents[chunk] = self.weights.encode(self.extractor(frames))
-        return latents
+        return self._infer(clips).latents
+
+    def codes(self, clips: Clips) -> Int32[np.ndarray, "clips tokens"]:
+        """The codebook entries that `encode` returns, by number."""
+        if not self.codebook_size:
+            raise UserError("TERRA's latents are continuous, so they have no codes. Use encode().")
+        return self._infer(clips).codes
+
+    def export(self, folder: PathLike) -> Path:
+        """Writes the weights and the backbone as safetensors, into a new folder that `load` opens."""
+        with new_folder(target := any_path(folder)) as draft:
+            hub.copy_model(self.backbone, draft / "backbone")
+            about = {"step": self.step, "sources": self.sources}
+            write_tokenizer(draft, self.config, self.weights.variables, about, self.trained_ids)
+        return target
+
+    def _infer(self, clips: Clips) -> Encoding:
+        clips, size, most = self._checked(clips), self.extractor.size, 8 * CLIPS_PER_CALL
+
+        def infer(some: Clips) -> Encoding:
+            frames = np.array([[images.resize(frame, size) for frame in clip] for clip in some])
+            return self.weights.encode(self.extractor(frames))
+
+        if not len(clips):
+            return Encoding(*(part[:0] for part in infer(np.zeros((1, *clips.shape[1:]), np.uint8))))
+        parts = [infer(clips[start : start + most]) for start in range(0, len(clips), most)]
+        return Encoding(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def _checked(self, clips: Clips) -> Clips:
+        """A tokenizer of pairs also takes TERRA's five frames, and looks at the first and the last."""
+        lengths = sorted({self.frames, 5})
+        wanted = f"Clips must be uint8 RGB of shape [clips, {' or '.join(map(str, lengths))}, height, width, 3]"
+        try:
+            clips = np.asarray(clips)
+        except ValueError as error:
+            raise UserError(f"{wanted}, but these differ from each other in shape.") from error
+        is_shaped = clips.ndim == 5 and clips.shape[1] in lengths and clips.shape[4] == 3 and all(clips.shape[1:])
+        if clips.dtype != np.uint8 or not is_shaped:
+            raise UserError(f"{wanted}, but these are {clips.dtype} of shape {list(clips.shape)}.")
+        return clips[:, :: (clips.shape[1] - 1) // (self.frames - 1)]
 
 
-def open_model(run: Run) -> tuple[TerraConfig, FeatureExtractor]:
-    config = validate(TerraConfig, run.record["config"])
-    run.latest()  # Says so if the run has not got far enough.
+def load(name: PathLike) -> LatentActionTokenizer:
+    """A run's latest weights, or an exported tokenizer from a folder or the hub. Nothing else is needed."""
+    if (folder := find_trained(name)).joinpath("run.json").exists():
+        run = open_run(folder)
+        if note := run.unfinished():
+            log.warning(f"{run.path}: {note}")
+        return of_run(run)
     use_compilation_cache()
-    return config, load_extractor(hub.local_model(run.backbone), config.features, config.dtype)
+    config, weights, record, ids = read_tokenizer(folder)
+    return LatentActionTokenizer(config, weights, folder / "backbone", record["sources"], ids, record["step"])
 
 
-def load(workdir: PathLike) -> LatentActionTokenizer:
-    """The latest weights of a run. Only the run folder is needed, on any devices."""
-    run = open_run(workdir)
-    config, extractor = open_model(run)
-    span, step = run.latest()
-    if note := run.unfinished():
-        log.warning(f"{run.path}: {note}")
-    trained_on: Any = zip(run.record["data"], run.record["inputs"]["data"].values(), strict=True)
-    strides = {place["name"]: source["stride"] for place, source in trained_on}
-    weights = Weights.restore(build_model(config, extractor.channels), run, span)
-    return LatentActionTokenizer(weights, extractor, strides, step)
+def of_run(run: Run, span: Span | None = None) -> LatentActionTokenizer:
+    """With the weights of its latest stage, or of the one given."""
+    config, span = read_config(run.record["config"]), span or run.latest()[0]
+    if span.name == "irrelevant":
+        raise UserError(f"{run.path} is still in UniVLA's first stage, which has no task codes. Finish its training.")
+    use_compilation_cache()
+    model = build_model(config, read_shape(run.backbone).width)
+    weights = Weights(model, model.variables(*run.model(span)))
+    sources = zip((place["name"] for place in run.record["data"]), run.record["inputs"]["data"].values(), strict=True)
+    return LatentActionTokenizer(
+        config, weights, run.backbone, dict(sources), run.trained_ids(), run.saved_steps()[span]
+    )

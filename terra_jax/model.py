@@ -11,25 +11,21 @@ import jax
 import jax.numpy as jnp
 
 from terra_jax import evidence
-from terra_jax.config import FRAMES, INCREMENTS, ModelConfig
+from terra_jax.config import FRAMES, INCREMENTS, ModelConfig, NetworkConfig
+from terra_jax.interface import Encoding, Params, State
 from visuomotor.config import ComputeConfig
 from visuomotor.nn.layers import Dense
 from visuomotor.nn.transformer import BlockShape, Transformer
 
 if TYPE_CHECKING:
-    from jaxtyping import Array, Float, PRNGKeyArray, Scalar
+    from jaxtyping import PRNGKeyArray, Scalar
 
-    Features = Float[Array, "batch frames cells channels"]
-    Start = Float[Array, "batch cells channels"]
-    Increments = Float[Array, "batch increments cells channels"]
-    Latents = Float[Array, "batch latent_tokens latent_dim"]
+    from terra_jax.interface import Features, Increments, Latents, Start
 
-Params = dict[str, Any]
-
-_EMBEDDING_INIT = nn.initializers.normal(0.02)
+EMBEDDING_INIT = nn.initializers.normal(1.0)
 
 
-def _transformer(config: ModelConfig, layers: int, dtype: str, compute: ComputeConfig) -> Transformer:
+def _transformer(config: NetworkConfig, layers: int, dtype: str, compute: ComputeConfig) -> Transformer:
     return Transformer(layers, BlockShape(config.heads, 4 * config.width), dtype, compute, name="transformer")
 
 
@@ -42,33 +38,35 @@ class Tokenizer(nn.Module):
     def __call__(self, features: Features, sigma: Scalar) -> Latents:
         chex.assert_shape(features, (None, FRAMES, None, None))
         config, (batch, _, cells, _) = self.config, features.shape
-        tokens = jnp.concatenate([features[:, :1], evidence.effect(evidence.increments(features)) / sigma], axis=1)
+        effect = evidence.effect(evidence.increments(features), config.modes)
+        tokens = jnp.concatenate([features[:, :1], effect / sigma], axis=1)
         x = Dense(config.width, self.dtype, name="embed")(tokens)
-        x += self.param("cells", _EMBEDDING_INIT, (cells, config.width))
-        x += self.param("types", _EMBEDDING_INIT, (3, 1, config.width))
-        queries = self.param("queries", _EMBEDDING_INIT, (config.latent_tokens, config.width))
-        x = jnp.concatenate([jnp.broadcast_to(queries, (batch, *queries.shape)), x.reshape(batch, 3 * cells, -1)], 1)
+        x += self.param("cells", EMBEDDING_INIT, (cells, config.width))
+        x += self.param("types", EMBEDDING_INIT, (1 + config.modes, 1, config.width))
+        queries = self.param("queries", EMBEDDING_INIT, (config.latent_tokens, config.width))
+        x = jnp.concatenate([jnp.broadcast_to(queries, (batch, *queries.shape)), x.reshape(batch, -1, config.width)], 1)
         x = _transformer(config, config.tokenizer_layers, self.dtype, self.compute)(x, slice(config.latent_tokens))
         return Dense(config.latent_dim, self.dtype, name="head")(x).astype(jnp.float32)
 
 
 class Decoder(nn.Module):
-    config: ModelConfig
+    config: NetworkConfig
     dtype: str
     compute: ComputeConfig = ComputeConfig()
+    increments: int = INCREMENTS
 
     @nn.compact
     def __call__(self, start: Start, latents: Latents) -> Increments:
-        """T(F0, z), in units of sigma."""
+        """T(F0, z)."""
         config, (batch, cells, channels) = self.config, start.shape
         scene = Dense(config.width, self.dtype, name="embed")(start.astype(jnp.float32))
         action = Dense(config.width, self.dtype, name="embed_latent")(latents)
         x = jnp.concatenate([scene, action], axis=1)
-        x += self.param("positions", _EMBEDDING_INIT, (x.shape[1], config.width))
+        x += self.param("positions", EMBEDDING_INIT, (x.shape[1], config.width))
         x = _transformer(config, config.decoder_layers, self.dtype, self.compute)(x, slice(cells))
         quiet = nn.initializers.variance_scaling(0.01, "fan_in", "uniform")
-        y = Dense(INCREMENTS * channels, self.dtype, quiet, name="head")(x).astype(jnp.float32)
-        return y.reshape(batch, cells, INCREMENTS, channels).swapaxes(1, 2)
+        y = Dense(self.increments * channels, self.dtype, quiet, name="head")(x).astype(jnp.float32)
+        return y.reshape(batch, cells, self.increments, channels).swapaxes(1, 2)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,6 +79,8 @@ class Terra:
     dtype: str
     compute: ComputeConfig = dataclasses.field(default_factory=ComputeConfig)
 
+    frames, entries = FRAMES, 0
+
     def init(self, key: PRNGKeyArray) -> Params:
         features = jnp.zeros((1, FRAMES, self.cells, self.channels))
         tokenizer_key, decoder_key = jax.random.split(key)
@@ -92,4 +92,18 @@ class Terra:
         return Tokenizer(self.config, self.dtype, self.compute).apply({"params": tokenizer}, features, sigma)
 
     def decode(self, decoder: Params, start: Start, latents: Latents) -> Any:
+        """In units of sigma."""
         return Decoder(self.config, self.dtype, self.compute).apply({"params": decoder}, start, latents)
+
+    def variables(self, params: Params, state: State) -> Params:
+        return params | {"sigma": state["sigma"]}
+
+    def untrained(self, key: PRNGKeyArray, trained: Params | None = None) -> Params:
+        return self.variables(self.init(key), trained or {"sigma": jnp.ones(())})
+
+    def infer(self, variables: Params, features: Features) -> Encoding:
+        latents = self.encode(variables["tokenizer"], features, variables["sigma"])
+        return Encoding(latents, jnp.zeros((len(latents), 0), int), latents)
+
+    def predict(self, variables: Params, start: Start, conditions: Latents) -> Increments:
+        return variables["sigma"] * self.decode(variables["decoder"], start, conditions)

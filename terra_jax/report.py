@@ -1,13 +1,15 @@
-"""The content of a tokenizer's report.html."""
+"""The content of the reports on one tokenizer and on several."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float
 
-from terra_jax.protocol import DIMENSION_PREFIX, READER_METRICS, RECONSTRUCTION, TRANSPORT_METRICS, Rows, unit_rows
-from visuomotor.backbones.dinov2_import import RANDOM
+from terra_jax import metrics
+from terra_jax.interface import Encoding
+from terra_jax.metrics import DIMENSION_PREFIX, READER_METRICS, RECONSTRUCTION, TRANSPORT_METRICS, Rows
+from terra_jax.transport import unit_rows
 from visuomotor.data.clips import ClipSource, Picks, read_clips
 from visuomotor.report.page import Picture, Plot, Section, filmstrip, plots, write_page
 from visuomotor.report.table import Table
@@ -15,57 +17,108 @@ from visuomotor.settings import flatten
 from visuomotor.train.metrics import read_metrics
 from visuomotor.train.run_folder import Run
 
-_UNREADABLE = 0.95  # NMSE
-_NEGLIGIBLE = 0.005
 _EXAMPLES = 4
 _FRAME_SIZE = 112
-_ROWS = (
+_CONTROLS = (
     "first_frame is a 256-d PCA of the first frame's features: what the scene alone gives away. pca is a 256-d PCA of "
-    "the temporal evidence. untrained is this tokenizer with random weights, stage1 is it before refinement, and "
-    "latent is the result. real_increments is the transport reader on real clips."
+    "the temporal evidence. real_increments is the transport reader on real clips. Codes are read as one-hot vectors."
 )
-_RECONSTRUCTION = "The decoder's squared error on held-out feature increments, over that of predicting no change."
+_OWN_ROWS = (
+    "untrained is this tokenizer with random weights, stage1 is it before any refinement, and latent is the result."
+)
 _TARGETS = (
     "action is the chunk of actions between the first frame and the last, net its sum, and first its first step. seq "
-    "is its sum between each pair of frames, and profile the first temporal mode of seq."
+    "is its sum over each quarter, and profile the first temporal mode of seq."
 )
+_TRANSPORT = (
+    "A donor's latent is decoded in the first frame of another episode. A reader fitted only on real increments then "
+    "reads the donor's actions from the result. A flat, low line means that a latent keeps its meaning. "
+    "context_sensitivity is how much the decoded effect changes from one such frame to another."
+)
+_DISTRACTOR = (
+    "A patch of unrelated video travels round the border, blended in at four severities. The readers have seen only "
+    "clean clips. nuisance_drop is the share of 1 - net NMSE that the opaque patch takes away."
+)
+_LATENTS = (
+    "Reconstruction is the decoder's squared error on held-out increments, over that of copying the first frame. If "
+    "another episode's latent, `shuffled`, does as well, the decoder ignores the latent."
+)
+_LATENT_METRICS = RECONSTRUCTION, metrics.SHUFFLED, metrics.EFFECTIVE_RANK, metrics.CODES_USED, metrics.CODE_PERPLEXITY
 
 
-def findings(run: Run, rows: Rows) -> list[str]:
-    """The comparisons that say whether the tokenizer is any good."""
-    questions = [
-        ("The latent adds to the first frame", "first_frame_and_latent", "first_frame", "action_nmse"),
-        ("It beats an untrained tokenizer", "latent", "untrained", "action_nmse"),
-        ("It beats a PCA of the evidence", "latent", "pca", "action_nmse"),
-        ("Refinement improved the latent", "latent", "stage1", "action_nmse"),
-        ("Refinement improved far transport", "latent", "stage1", "transport_nmse_q4"),
+def write_report(run: Run, results: dict[str, Any], gallery: Sequence[list[Picture]]) -> None:
+    pairs = "Each held-out clip on the left, with the clip of another episode whose latent is nearest to its own."
+    settings = Table(["key", "value"], [[key, repr(value)] for key, value in flatten(run.record["config"])])
+    sections = [
+        _summary(results, f"Step {results['step']:,}. {_OWN_ROWS}"),
+        *_score_sections(results),
+        Section("Training", _curves(run)),
+        Section("Clips that share a latent", [pairs, *gallery]),
+        *_source_sections(results),
+        Section("Settings", [settings]),
     ]
-    lines = ["NMSE on held-out episodes: lower is better, and 1 is no better than guessing the mean."]
-    for claim, row, control, metric in questions:
-        ours, theirs = (rows.get(name, {}).get(metric) for name in (row, control))
-        if ours is not None and theirs is not None:
-            lines.append(f"{claim}: {_verdict(ours, theirs)} ({ours:.3f} against {theirs:.3f}).")
-    if "real_increments" not in rows:
-        lines.append("No source has actions, so only reconstruction is scored, and 1 is predicting no change.")
-    elif (rows["real_increments"]["action_nmse"] or 0) > _UNREADABLE:
-        lines.append(
-            "The transport reader can hardly read real clips, so its scores say little. Hold out more episodes."
+    write_page(run.path / "report.html", f"Tokenizer {run.path.name} ({run.record['config']['system']})", sections)
+
+
+def write_comparison(path: Path, title: str, results: dict[str, Any], first: Sequence[Section] = ()) -> None:
+    write_page(path, title, [_summary(results), *first, *_score_sections(results), *_source_sections(results)])
+
+
+def _summary(results: dict[str, Any], *more: str) -> Section:
+    sizes = ("{name}: {held_out_episodes:,} episodes, {held_out_clips:,} clips".format(**s) for s in results["sources"])
+    return Section("Summary", [*results["findings"], *more, f"Held out: {'; '.join(sizes)}."])
+
+
+def _score_sections(results: dict[str, Any]) -> list[Section]:
+    grids = {name: row for name, row in results["rows"].items() if name.startswith("grid_")}
+    rows = {name: row for name, row in results["rows"].items() if name not in grids}
+
+    def table(rows: Rows, *wanted: str) -> Table:
+        present = [metric for metric in wanted if any(metric in row for row in rows.values())]
+        return Table.from_rows(rows, present, results["intervals"])
+
+    def plot(title: str, x_label: str, ticks: Sequence[Any], series: Sequence[str]) -> Plot:
+        lines = {name: (ticks, [row[metric] for metric in series]) for name, row in rows.items() if series[0] in row}
+        return Plot(title, x_label, {name: line for name, line in lines.items() if name != "untrained"})
+
+    def severities(target: str) -> list[str]:
+        return [metrics.distracted(target, level) for level in metrics.SEVERITIES]
+
+    sections = []
+    if "pca" in rows:
+        spread = ["Brackets hold 95% intervals, from 2,000 resamples of the sources."] if results["intervals"] else []
+        reading = table(rows, *READER_METRICS, metrics.WITH_FIRST_FRAME)
+        quartiles = plot(
+            "Donor-action NMSE", "recipient's distance", ["nearest", "2", "3", "farthest"], TRANSPORT_METRICS
         )
-    if run.record["config"]["features"]["backbone"] == RANDOM:
-        lines.append("The backbone is random, so these figures only show that the pipeline runs.")
-    return [*lines, note] if (note := run.unfinished()) else lines
+        moved = table(rows, *TRANSPORT_METRICS, metrics.CONTEXT_SENSITIVITY)
+        sections.append(Section("Reading actions", [reading, *spread, _CONTROLS, _TARGETS]))
+        sections.append(Section("Transport", [_TRANSPORT, moved, plots([quartiles], "Transport by quartile.")]))
+    if metrics.NUISANCE_DROP in rows.get("pca", {}):
+        panels = [plot(f"{name} NMSE", "severity", metrics.SEVERITIES, severities(name)) for name in ("action", "net")]
+        drops = table(rows, *severities("net")[::3], metrics.NUISANCE_DROP)
+        sections.append(Section("Distractor", [_DISTRACTOR, drops, plots(panels, "NMSE by severity.")]))
+    if grids:
+        study = table(grids, "net_nmse", *severities("net")[::3], metrics.NUISANCE_DROP)
+        sections.append(Section("Spatial grid", ["The pca control, on ever fewer cells.", study]))
+    return [*sections, Section("Latents", [_LATENTS, table(rows, *_LATENT_METRICS)])]
 
 
-def _verdict(ours: float, theirs: float) -> str:
-    if abs(ours - theirs) < _NEGLIGIBLE:
-        return "about the same"
-    return "no" if ours > theirs else "yes" if ours < 1 else "lower, but no better than the mean"
+def _source_sections(results: dict[str, Any]) -> list[Section]:
+    def section(name: str, rows: Rows) -> Section:
+        dims = [metric for metric in rows.get("pca", ()) if metric.startswith(DIMENSION_PREFIX)]
+        if not dims:
+            return Section(f"Source: {name}", ["It has no actions.", Table.from_rows(rows, [RECONSTRUCTION])])
+        by_dim = Table(["action_nmse by dimension", *map(str, range(len(dims)))], Table.from_rows(rows, dims).body)
+        own = [Table.from_rows(rows, results["headline_metrics"])] if len(results["sources"]) > 1 else []
+        return Section(f"Source: {name}", [*own, by_dim])
+
+    return [section(source["name"], source["rows"]) for source in results["sources"]]
 
 
-def neighbours(
-    sources: Sequence[ClipSource], picks: Picks, latents: Float[np.ndarray, "clips tokens dim"]
-) -> list[list[Picture]]:
+def neighbours(sources: Sequence[ClipSource], picks: Picks, encodings: Mapping[str, Encoding]) -> list[list[Picture]]:
     """Evenly spaced clips, not the best matches, each beside the nearest latent in another episode."""
+    latents = encodings["latent"].latents
     directions = unit_rows((latents - latents.mean(0)).reshape(len(latents), -1))
 
     def picture(clip: int, note: str) -> Picture:
@@ -81,45 +134,6 @@ def neighbours(
     return pairs
 
 
-def write_report(run: Run, results: dict[str, Any], gallery: Sequence[list[Picture]]) -> None:
-    rows, sources = results["rows"], results["sources"]
-    sizes = "; ".join("{name}: {held_out_episodes:,} episodes, {held_out_clips:,} clips".format(**s) for s in sources)
-    quartiles = ["nearest", "2", "3", "farthest"]
-    lines = {
-        name: (quartiles, [row[metric] for metric in TRANSPORT_METRICS])
-        for name, row in rows.items()
-        if TRANSPORT_METRICS[0] in row
-    }
-    transport = (
-        "A donor's latent is decoded in the first frame of another episode. A reader fitted only on real increments "
-        "then reads the donor's actions from the result. A flat, low line means that a latent keeps its meaning."
-    )
-    pairs = "Each held-out clip on the left, with the clip of another episode whose latent is nearest to its own."
-    settings = Table(["key", "value"], [[key, repr(value)] for key, value in flatten(run.record["config"])])
-    sections = [Section("Summary", [*results["findings"], f"Step {results['step']:,}. Held out: {sizes}."])]
-    if lines:
-        plot = plots([Plot("Donor-action NMSE", "quartile of recipient distance", lines)], "Transport by quartile.")
-        sections.append(Section("Reading actions", [Table.from_rows(rows, READER_METRICS), _ROWS, _TARGETS]))
-        sections.append(Section("Transport", [transport, Table.from_rows(rows, TRANSPORT_METRICS), plot]))
-    sections += [
-        Section("Reconstruction", [_RECONSTRUCTION, Table.from_rows(rows, [RECONSTRUCTION])]),
-        Section("Training", _curves(run)),
-        Section("Clips that share a latent", [pairs, *gallery]),
-        *(_source_section(source, results["headline_metrics"] if len(sources) > 1 else []) for source in sources),
-        Section("Settings", [settings]),
-    ]
-    write_page(run.path / "report.html", f"TERRA tokenizer: {run.path.name}", sections)
-
-
-def _source_section(source: dict[str, Any], metrics: Sequence[str]) -> Section:
-    rows = source["rows"]
-    dims = [metric for metric in rows["latent"] if metric.startswith(DIMENSION_PREFIX)]
-    if not dims:
-        return Section(f"Source: {source['name']}", ["It has no actions.", Table.from_rows(rows, [RECONSTRUCTION])])
-    by_dim = Table(["action_nmse by dimension", *map(str, range(len(dims)))], Table.from_rows(rows, dims).body)
-    return Section(f"Source: {source['name']}", [Table.from_rows(rows, metrics), by_dim] if metrics else [by_dim])
-
-
 def _curves(run: Run) -> list[Picture | str]:
     rows = read_metrics(run.path)
 
@@ -130,6 +144,7 @@ def _curves(run: Run) -> list[Picture | str]:
     panels = [
         Plot("Self-reconstruction", "step", lines("self")),
         Plot("EAT terms", "step", lines("effect", "relation", "distribution", "invariance")),
+        Plot("Codebook", "step", lines(metrics.CODE_PERPLEXITY, metrics.CODES_USED)),
     ]
     drawn = [panel for panel in panels if panel.lines]
-    return [plots(drawn, "Losses on the training batch of each logged step.") if drawn else "No steps were logged."]
+    return [plots(drawn, "On the training batch of each logged step.") if drawn else "No steps were logged."]

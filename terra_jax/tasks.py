@@ -16,19 +16,17 @@ import optax
 
 from terra_jax import evidence
 from terra_jax.config import INCREMENTS, RefineConfig
+from terra_jax.interface import Batch, Params, State
 from terra_jax.losses import cosine_distance, squared_mmd
-from terra_jax.model import Params, Terra
+from terra_jax.model import Terra
 from visuomotor.nn.placement import mapped
 from visuomotor.nn.precision import matmul
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float, Int, PRNGKeyArray, Scalar
 
-    from terra_jax.model import Increments, Latents, Start
+    from terra_jax.interface import Increments, Latents, Start
     from visuomotor.train.step import Metrics
-
-State = dict[str, Any]
-Batch = dict[str, Any]
 
 _PROJECTION_SEED = 0
 _CLIPS_PER_RELATION = 4  # A relation takes four decodings, so L_rel decodes one batch's worth.
@@ -108,7 +106,7 @@ class Eat:
             "ema": params["tokenizer"],
             "queue": jnp.zeros((self.sources, slots, shape.latent_tokens, shape.latent_dim)),
             "queued_batches": jnp.zeros(self.sources, jnp.int32),
-            "descriptor": _random_projection(descriptor_key, 2 * values, config.descriptor_dim),
+            "descriptor": _random_projection(descriptor_key, shape.modes * values, config.descriptor_dim),
             "mean": jnp.zeros(config.descriptor_dim),
             "variance": jnp.ones(config.descriptor_dim),
             "mmd": _random_projection(mmd_key, INCREMENTS * values, config.mmd_dim),
@@ -164,7 +162,7 @@ class Eat:
         return (self.project_effect(state, increments) - state["mean"]) / (jnp.sqrt(state["variance"]) + 1e-5)
 
     def project_effect(self, state: State, increments: Increments) -> Float[Array, "batch descriptor_dim"]:
-        flat = evidence.effect(increments).reshape(len(increments), -1)
+        flat = evidence.effect(increments, self.model.config.modes).reshape(len(increments), -1)
         return state["sigma"] * matmul(flat, state["descriptor"], self.model.dtype, wide=True)
 
     def project(self, state: State, increments: Increments) -> Float[Array, "batch mmd_dim"]:

@@ -13,7 +13,7 @@ import optax
 import pytest
 
 from terra_jax.config import ModelConfig, RefineConfig, TerraConfig
-from terra_jax.shapes import stage_outlines
+from terra_jax.systems import stage_outlines
 from tests import lowering
 from tests.helpers import python, refusal, relative_error
 from visuomotor import cli, cluster

@@ -12,6 +12,7 @@ from visuomotor.errors import Interrupted, UserError
 from visuomotor.launch.arguments import add_arguments
 from visuomotor.sim.recording import Recording
 from visuomotor.storage import reaching
+from visuomotor.workers import keep_freed_memory
 
 _OVERRIDE = "--config."
 
@@ -21,11 +22,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     rest, overrides = _split_overrides(sys.argv[1:] if argv is None else argv, parser)
     arguments = vars(parser.parse_args(rest))
     command = arguments.pop("command")
-    if command in (commands.train, commands.demo, commands.inspect, commands.plan, commands.launch):
+    if arguments.pop("takes_settings"):
         arguments["overrides"] = overrides
     elif overrides:
         parser.error(f"this command takes no {_OVERRIDE}KEY settings")
 
+    keep_freed_memory()
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     handler = logging.StreamHandler()
@@ -70,10 +72,11 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="visuomotor", description="Pretraining for robot learning, in JAX.")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def add(name: str, epilog: str | None = None) -> argparse.ArgumentParser:
+    def add(name: str, settings: str | None = None) -> argparse.ArgumentParser:
         command = getattr(commands, name)
-        subparser = subparsers.add_parser(name, help=command.__doc__, description=command.__doc__, epilog=epilog)
-        subparser.set_defaults(command=command)
+        summary = command.__doc__
+        subparser = subparsers.add_parser(name.rstrip("_"), help=summary, description=summary, epilog=settings)
+        subparser.set_defaults(command=command, takes_settings=bool(settings))
         return subparser
 
     settings = "--config.KEY=VALUE changes any setting; `visuomotor presets NAME` lists them."
@@ -92,8 +95,30 @@ def _parser() -> argparse.ArgumentParser:
     train.add_argument("--workdir", required=True, metavar="DIR", help="the run folder")
 
     evaluate = add("eval")
-    evaluate.add_argument("workdir", metavar="DIR", help="the run folder")
+    evaluate.add_argument("workdirs", nargs="+", metavar="DIR", help="a run folder, then any models to compare with it")
     evaluate.add_argument("--data", action="append", metavar="PATH", help="the run's datasets, if they have moved")
+    evaluate.add_argument("--output", metavar="DIR", help="where to write a comparison (default: the first DIR)")
+    evaluate.add_argument("--grids", action="store_true", help="add the study of spatial grids")
+
+    label = add("label", "--config.data.KEY=VALUE changes how the data is read, such as its camera or stride.")
+    label.add_argument("model", metavar="DIR", help="a run folder, or an exported model's folder or hub name")
+    label.add_argument("--data", action="append", required=True, metavar="PATH", help="a dataset or a root; repeatable")
+    label.add_argument("--output", metavar="DIR", help="for the parquet files (default: labels, in the run or here)")
+
+    export = add("export")
+    export.add_argument("workdir", metavar="DIR", help="the run folder")
+    export.add_argument("folder", metavar="FOLDER", help="a new folder")
+
+    convert = add("import_")
+    convert.add_argument("name", metavar="NAME", help="whose checkpoint it is, such as univla")
+    convert.add_argument("checkpoint", metavar="FILE", help="such as lam-stage-2.ckpt")
+    convert.add_argument("folder", metavar="FOLDER", help="a new folder")
+
+    reproduce = add("reproduce", "--config.KEY=VALUE changes a setting in every row that has it.")
+    reproduce.add_argument("name", metavar="NAME", help="such as terra")
+    reproduce.add_argument("--workdir", required=True, metavar="DIR", help="for the runs, results.json and the report")
+    reproduce.add_argument("--seed", type=int, default=0, metavar="N", help="default: 0")
+    reproduce.add_argument("--data", action="append", default=[], metavar="PATH", help="a real recording; repeatable")
 
     plan = add("plan", settings)
     plan.add_argument("config", metavar="PRESET_OR_FILE", help="such as terra/paper")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from visuomotor.errors import UserError
-from visuomotor.files import digest, local_cache
+from visuomotor.files import digest, local_cache, read_json
 from visuomotor.settings import flatten, unflatten, validate
 from visuomotor.storage import any_path
 
@@ -71,13 +71,39 @@ def train(config: str, data: list[str], workdir: str, overrides: dict[str, str])
     _print_results(find_system(settings.get("system")).train(settings, data, workdir), workdir)
 
 
-def eval(workdir: str, data: list[str] | None) -> None:
-    """Evaluate a run on its held-out episodes, into eval.json and report.html."""
-    from visuomotor.presets import find_system
-    from visuomotor.train.run_folder import open_run
+def eval(workdirs: list[str], data: list[str] | None, output: str | None, grids: bool) -> None:
+    """Evaluate a run on its held-out episodes, or several side by side, into JSON and a report."""
+    system = _system_of(first := workdirs[0])
+    if len(workdirs) == 1 and not output:
+        _print_results(system.evaluate(first, data, grids), first)
+    else:
+        _print_results(system.compare(workdirs, data, output, grids), output or first, "comparison.html")
 
-    system = find_system(open_run(workdir).record["config"].get("system"))
-    _print_results(system.evaluate(workdir, data), workdir)
+
+def label(model: str, data: list[str], output: str | None, overrides: dict[str, str]) -> None:
+    """Write a trained model's output for every step of any dataset, as a column and as parquet."""
+    for path in _system_of(model).label(model, data, output, overrides):
+        print(f"Wrote {path}")
+
+
+def export(workdir: str, folder: str) -> None:
+    """Write a run's weights as safetensors, in a folder that loads from a disk or the hub."""
+    print(f"Wrote {_system_of(workdir).load(workdir).export(folder)}")
+
+
+def import_(name: str, checkpoint: str, folder: str) -> None:
+    """Convert another project's released checkpoint into a folder that loads like an exported model."""
+    from visuomotor.presets import find_entry
+
+    print(f"Wrote {find_entry('importers', name, f'{name!r} cannot be imported. Choose')(checkpoint, folder)}")
+
+
+def reproduce(name: str, workdir: str, seed: int, data: list[str], overrides: dict[str, str]) -> None:
+    """Run one of the papers' comparisons at small scale. Run it again to resume."""
+    from visuomotor.presets import find_entry
+
+    run = find_entry("reproductions", name, f"There is no comparison named {name!r}. Choose")
+    _print_results(run(workdir, seed, data, overrides), workdir)
 
 
 def plan(config: str, devices: str, as_json: bool, overrides: dict[str, str]) -> None:
@@ -108,7 +134,18 @@ def record(path: str, tasks: str, **settings: Any) -> None:
     print(f"Wrote {metaworld.record(path, validate(Recording, settings | {'tasks': tuple(names)}))}")
 
 
-def _print_results(results: dict[str, Any], workdir: str) -> None:
+def _system_of(trained: str) -> Any:
+    from visuomotor.presets import find_system
+    from visuomotor.train.run_folder import find_trained, open_run
+
+    folder = find_trained(trained)
+    record = open_run(folder).record if (folder / "run.json").exists() else read_json(folder / "config.json")
+    if not isinstance(record.get("config"), dict):
+        raise UserError(f"{trained} is not one of our models. Give a run folder, or what `visuomotor export` wrote.")
+    return find_system(record["config"].get("system"))
+
+
+def _print_results(results: dict[str, Any], workdir: str, report: str = "report.html") -> None:
     from jax._src import distributed
 
     from visuomotor.report.table import Table
@@ -116,4 +153,4 @@ def _print_results(results: dict[str, Any], workdir: str) -> None:
     if distributed.global_state.process_id:
         return
     print(f"\n{Table.from_rows(results['rows'], results['headline_metrics']).as_text()}\n")
-    print(*results["findings"], f"\nReport: {any_path(workdir) / 'report.html'}", sep="\n")
+    print(*results["findings"], f"\nReport: {any_path(workdir) / report}", sep="\n")

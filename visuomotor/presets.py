@@ -67,7 +67,12 @@ def _override(config: ConfigDict, key: str, value: Any) -> None:
 
 def find_system(name: Any) -> Any:
     """The package, in the entry point group `visuomotor.systems`, that trains and evaluates a config."""
-    systems = importlib.metadata.entry_points(group="visuomotor.systems")
-    if name not in systems.names:
-        raise UserError(f"The config's `system` is {name!r}. Set it to one of: {', '.join(sorted(systems.names))}.")
-    return systems[name].load()
+    return find_entry("systems", name, f"The config's `system` is {name!r}. Set it to")
+
+
+def find_entry(group: str, name: Any, fault: str) -> Any:
+    """What some package has registered in the entry point group `visuomotor.GROUP`."""
+    entries = importlib.metadata.entry_points(group=f"visuomotor.{group}")
+    if name not in entries.names:
+        raise UserError(f"{fault} one of: {', '.join(sorted(entries.names))}.")
+    return entries[name].load()

@@ -1,22 +1,20 @@
 """DINOv2 weights from the layout that transformers publishes."""
 
+import functools
 import math
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
 
 from visuomotor.backbones import hub
 from visuomotor.backbones.dinov2 import Dinov2Shape
 from visuomotor.errors import UserError
-from visuomotor.files import local_cache, read_json, staged, write_json
+from visuomotor.files import local_cache, read_json
 from visuomotor.nn.transformer import BlockShape
 from visuomotor.storage import PathLike
 
-RANDOM = "random"
 _WIDTHS = {"small": 384, "base": 768, "large": 1024, "giant": 1536}
 _RANDOM_CONFIG = {
     "model_type": "dinov2",
@@ -25,16 +23,26 @@ _RANDOM_CONFIG = {
     "num_attention_heads": 2,
     "image_size": 56,
 }
+_TORCH_HUB_NAMES = {
+    "embeddings.position_embeddings": "pos_embed",
+    "embeddings.patch_embeddings.projection": "patch_embed.proj",
+    "embeddings.": "",
+    "encoder.layer": "blocks",
+    "attention.output.dense": "attn.proj",
+    "layer_scale": "ls",
+    "lambda1": "gamma",
+    "layernorm": "norm",
+}
 
 Params = dict[str, Any]
 
 
 def find_dinov2(name: PathLike) -> Path:
     """The folder of a hub name, a local folder, or `random`: a tiny untrained model that needs no download."""
-    if name != RANDOM:
-        return hub.find_model(str(name))
+    if name != hub.RANDOM:
+        return hub.local_model(hub.find_model(str(name)))
     folder = local_cache() / "random-dinov2-v1"
-    if not (folder / "model.safetensors").exists():
+    if not (hub.has_model(folder) and (folder / "model.safetensors").exists()):
         write_random_dinov2(folder, _RANDOM_CONFIG)
     return folder
 
@@ -75,7 +83,14 @@ def _shape(config: dict[str, Any]) -> Dinov2Shape:
     return Dinov2Shape(
         width=width,
         layers=config["num_hidden_layers"],
-        block=BlockShape(config["num_attention_heads"], mlp_width, gated, True, config.get("layer_norm_eps", 1e-6)),
+        block=BlockShape(
+            config["num_attention_heads"],
+            mlp_width,
+            "silu" if gated else "gelu",
+            gated,
+            layer_scale=True,
+            epsilon=config.get("layer_norm_eps", 1e-6),
+        ),
         registers=config.get("num_register_tokens", 4) if has_registers else 0,
         patch=patch,
         positions=config["image_size"] // patch,
@@ -83,7 +98,7 @@ def _shape(config: dict[str, Any]) -> Dinov2Shape:
     )
 
 
-def _convert(shape: Dinov2Shape, take: Callable[..., np.ndarray]) -> Params:
+def _convert(shape: Dinov2Shape, take: hub.Take) -> Params:
     width, hidden = shape.width, shape.block.mlp_width
 
     def dense(name: str, inputs: int, features: int) -> Params:
@@ -130,15 +145,33 @@ def _convert(shape: Dinov2Shape, take: Callable[..., np.ndarray]) -> Params:
 
 def write_random_dinov2(folder: Path, config: dict[str, Any], seed: int = 0) -> None:
     """A model folder in the published layout, with random weights."""
-    rng, tensors = np.random.default_rng(seed), {}
+    hub.write_random(folder, config, functools.partial(_convert, _shape(config)), seed)
 
-    def draw(name: str, *shape: int) -> np.ndarray:
-        is_gain = len(shape) == 1 and not name.endswith("bias")
-        spread = 0.1 if len(shape) == 1 else math.prod(shape[1:]) ** -0.5
-        tensors[name] = rng.normal(float(is_gain), spread, shape).astype(np.float32)
-        return tensors[name]
 
-    _convert(_shape(config), draw)
-    write_json(folder / "config.json", config)
-    with staged(folder / "model.safetensors") as draft:
-        safetensors.numpy.save_file(tensors, draft)
+def write_from_torch_hub(folder: Path, tensors: hub.Tensors, prefix: str) -> None:
+    """A model folder in the published layout, from a model with registers under the names of DINOv2's own code."""
+    _, positions, width = tensors.shape(f"{prefix}pos_embed", 3)
+    patch = tensors.shape(f"{prefix}patch_embed.proj.weight", 4)[-1]
+    config = {
+        "model_type": "dinov2_with_registers",
+        "hidden_size": width,
+        "num_hidden_layers": tensors.count(f"{prefix}blocks."),
+        "num_attention_heads": max(1, width // 64),
+        "num_register_tokens": tensors.shape(f"{prefix}register_tokens", 3)[1],
+        "patch_size": patch,
+        "image_size": patch * math.isqrt(positions - 1),
+    }
+    tensors.unused.pop(f"{prefix}mask_token", None)
+    renamed, take_whole = {}, functools.cache(tensors.take)
+
+    def take(name: str, *shape: int) -> np.ndarray:
+        theirs = prefix + functools.reduce(lambda text, pair: text.replace(*pair), _TORCH_HUB_NAMES.items(), name)
+        if part := re.search(r"attention\.attention\.(\w+)", theirs):
+            whole = take_whole(theirs.replace(part[0], "attn.qkv"), 3 * width, *shape[1:])
+            renamed[name] = np.split(whole, 3)[("query", "key", "value").index(part[1])]
+        else:
+            renamed[name] = tensors.take(theirs, *shape)
+        return renamed[name]
+
+    _convert(_shape(config), take)
+    hub.write_model(folder, config, renamed)

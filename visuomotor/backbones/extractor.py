@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
@@ -22,6 +24,11 @@ _ACCELERATOR_TOKENS_PER_CALL = 16_384
 _CALLS_IN_FLIGHT = 4  # Per device: one call's serial stretches overlap with the others' products.
 
 
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _pool(model: Dinov2, grid: int, params: Any, frames: Any) -> Any:
+    return model.bind({"params": params}).pooled(frames, grid).astype("float16")
+
+
 class FeatureExtractor:
     """Pooled features of size x size frames. One program is compiled, whatever the number of frames."""
 
@@ -32,14 +39,22 @@ class FeatureExtractor:
                 f"at least {grid * shape.patch} for a {grid}x{grid} grid."
             )
         self.size, self.grid, self.dtype = size, grid, resolve_dtype(dtype)
-        self.channels, self.feature_shape = shape.width, (grid * grid, shape.width)
+        self.channels, self.patches = shape.width, size // shape.patch
         tokens = _TOKENS_PER_CALL.get(jax.default_backend(), _ACCELERATOR_TOKENS_PER_CALL)
-        self._frames_per_call = max(1, tokens // (size // shape.patch) ** 2)
-        model = Dinov2(shape, self.dtype)
-        self._pool = jax.jit(lambda p, x: model.bind({"params": p}).pooled(x, grid).astype("float16"))
+        self._frames_per_call = max(1, tokens // self.patches**2)
+        self._model = Dinov2(shape, self.dtype)
         self._replicas = itertools.cycle([jax.device_put(params, device) for device in jax.local_devices()])
         self.frames_at_once = self._frames_per_call * _CALLS_IN_FLIGHT * jax.local_device_count()
         self._threads = ThreadPoolExecutor(_CALLS_IN_FLIGHT * jax.local_device_count())
+
+    @property
+    def feature_shape(self) -> tuple[int, int]:
+        return self.grid**2, self.channels
+
+    def at_grid(self, grid: int) -> FeatureExtractor:
+        """With the same weights. `patches` is the finest grid."""
+        (other := copy.copy(self)).grid = grid
+        return other
 
     def __call__(self, frames: UInt8[np.ndarray, "*n size size 3"]) -> Float16[np.ndarray, "*n cells channels"]:
         flat = frames.reshape(-1, self.size, self.size, 3)
@@ -48,7 +63,8 @@ class FeatureExtractor:
         def extract(start: int) -> None:
             chunk = flat[start : start + self._frames_per_call]
             padded = np.pad(chunk, [(0, self._frames_per_call - len(chunk)), (0, 0), (0, 0), (0, 0)])
-            features[start : start + len(chunk)] = np.asarray(self._pool(next(self._replicas), padded))[: len(chunk)]
+            pooled = _pool(self._model, self.grid, next(self._replicas), padded)
+            features[start : start + len(chunk)] = np.asarray(pooled)[: len(chunk)]
 
         list(self._threads.map(extract, range(0, len(flat), self._frames_per_call)))
         return features.reshape(*frames.shape[:-3], *self.feature_shape)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -16,7 +16,7 @@ from visuomotor.backbones.extractor import FeatureExtractor
 from visuomotor.config import FeatureConfig
 from visuomotor.data import budget, images
 from visuomotor.data.clips import ClipSource, Picks, read_clips, reads_from_bucket
-from visuomotor.data.columns import Column, Parts
+from visuomotor.data.columns import Column, Compute, Parts
 from visuomotor.data.dataset import Dataset
 from visuomotor.data.frames import CACHE, read_rgb
 from visuomotor.data.splits import Split
@@ -82,17 +82,28 @@ def features_at_hand(
 def _columns(
     sources: Sequence[ClipSource], splits: Sequence[Split], extractor: FeatureExtractor, backbone: str, views: int
 ) -> list[list[Column]]:
-    model = {"backbone": backbone, "size": extractor.size, "grid": extractor.grid, "compute": extractor.dtype}
-    columns = []
-    for source, split in zip(sources, splits, strict=True):
-        dataset, parts = source.dataset, Parts(source, split.episodes)
-        unusual = {"other_camera": dataset.record.other_camera, "bgr_cameras": dataset.bgr_cameras}
-        recipe = model | {"resize": images.RESIZE_METHOD, "camera": dataset.camera}
-        recipe |= {key: value for key, value in unusual.items() if value}
-        columns.append(
-            [Column(parts, recipe | {"view": view}, extractor.feature_shape, "float16") for view in range(1 + views)]
-        )
-    return columns
+    parts = [Parts(source, split.episodes) for source, split in zip(sources, splits, strict=True)]
+    return [[feature_column(own, extractor, backbone, view) for view in range(1 + views)] for own in parts]
+
+
+def feature_column(parts: Parts, extractor: FeatureExtractor, backbone: str, view: int = 0) -> Column:
+    dataset = parts.source.dataset
+    recipe = {"backbone": backbone, "size": extractor.size, "grid": extractor.grid, "compute": extractor.dtype}
+    recipe |= {"resize": images.RESIZE_METHOD, "camera": dataset.camera, "view": view}
+    unusual = {"other_camera": dataset.record.other_camera, "bgr_cameras": dataset.bgr_cameras}
+    recipe |= {key: value for key, value in unusual.items() if value}
+    return Column(parts, recipe, extractor.feature_shape, "float16")
+
+
+def clean_features(column: Column, extractor: FeatureExtractor) -> Compute:
+    """The features of a part's episodes: read from the clean column if it has that part, and otherwise computed."""
+    present = set(range(len(column.parts.steps))) - set(column.missing_parts())
+
+    def features(episodes: Int[np.ndarray, " episodes"]) -> Iterator[Float16[np.ndarray, "n cells channels"]]:
+        part, dataset = int(column.parts.locate(episodes[:1], np.zeros(1, int))[0, 0]), column.parts.source.dataset
+        return column.stream(part) if part in present else _view_features(dataset, extractor, 0, episodes)
+
+    return features
 
 
 def _estimate(columns: Sequence[Column], parts: Sequence[list[int]], extractor: FeatureExtractor) -> None:
@@ -100,7 +111,8 @@ def _estimate(columns: Sequence[Column], parts: Sequence[list[int]], extractor: 
     frames = sum(int(column.parts.steps[missing].sum()) for column, missing in jobs)
     column, missing = max(jobs, key=lambda job: job[0].parts.steps[job[1]].sum())
     folder, size = column.folder.parent, frames * column.row.itemsize
-    budget.require_room(folder, size, frames, "keep no features with --config.features.cached=False")
+    remedy = "train on a subset with --config.data.max_clips, or keep no features with --config.features.cached=False"
+    budget.require_room(folder, size, frames, remedy)
     pixels = _view_frames(column.parts.source.dataset, extractor.size, 0, column.parts.members(missing[0]))
     extractor(first := next(pixels))
     sample = itertools.islice(itertools.chain(pixels, [first]), max(_TIMED_FRAMES, extractor.frames_at_once))
@@ -158,6 +170,7 @@ class LiveFeatures:
 
     sources: Sequence[ClipSource]
     extractor: FeatureExtractor
+    alter: Callable[[images.Image, int, int], images.Image] | None = None  # Of a frame, its episode's id and its step.
 
     @property
     def is_remote(self) -> bool:
@@ -186,7 +199,9 @@ class LiveFeatures:
 
         def read(own: Int[np.ndarray, "steps 3"]) -> list[images.Image]:
             episode = self.sources[own[0, 0]].dataset[own[0, 1]]
-            return CACHE.read(episode, episode.camera, own[:, 2].tolist(), self.extractor.size, neighbours=False)
+            steps, identity = own[:, 2].tolist(), int(episode.dataset.ids[episode.number])
+            frames = CACHE.read(episode, episode.camera, steps, self.extractor.size, neighbours=False)
+            return list(map(self.alter, frames, itertools.repeat(identity), steps)) if self.alter else frames
 
         episodes = np.split(addresses, np.flatnonzero(np.diff(addresses[:, :2], axis=0).any(1)) + 1)
         return np.stack(list(itertools.chain(*overlapped(read, episodes, remote=self.is_remote))))

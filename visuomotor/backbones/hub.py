@@ -1,30 +1,40 @@
 """Model folders in the Hugging Face layout: config.json beside safetensors files."""
 
 import contextlib
+import functools
 import hashlib
+import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
 import ml_dtypes  # noqa: F401  (lets safetensors hand bfloat16 to NumPy)
 import numpy as np
-import safetensors
+import safetensors.numpy
 
 from visuomotor.errors import UserError
-from visuomotor.files import digest, mirrored, staged
+from visuomotor.files import digest, mirrored, staged, write_json
 from visuomotor.storage import any_path, copy_files, is_remote, list_folder
 
+RANDOM = "random"  # In place of a model's name: a tiny untrained one that needs no download.
 
-def find_model(name: str) -> Path:
-    """A local folder, or a hub model's, downloaded once."""
+Take = Callable[..., np.ndarray]  # A tensor, by its name and its expected shape.
+
+
+def is_hub_name(name: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name))
+
+
+def find_model(name: str, *extras: str) -> Path:
+    """A folder, or a hub model's, downloaded once with any further files that match `extras`."""
     if (folder := any_path(name)).is_dir():
-        return local_model(folder)
-    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
+        return folder
+    if not is_hub_name(name):
         raise UserError(f"The model '{name}' is neither a folder nor a hub name such as facebook/dinov2-small.")
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=["config.json", "*.safetensors"]))
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=["config.json", "*.safetensors", *extras]))
     except Exception as error:  # The hub client passes on its transport's errors as they are.
         reason = str(error).strip().partition("\n")[0]
         raise UserError(
@@ -58,43 +68,82 @@ def has_model(folder: Path) -> bool:
     return (folder / "config.json").exists()
 
 
-def local_model(folder: Path) -> Path:
+def local_model(folder: Path, *extras: str) -> Path:
     """The folder itself, or its copy in the local cache."""
     if not is_remote(folder):
         return folder
     files = list_folder(folder)[0]
-    copies = [mirrored(file, files) for file in model_files(folder)]
+    copies = [mirrored(file, files) for file in [*model_files(folder), *(folder / name for name in extras)]]
     return copies[0].parent
 
 
+def write_model(folder: Path, config: Mapping[str, Any], tensors: Mapping[str, np.ndarray]) -> None:
+    with staged(folder / "model.safetensors") as draft:
+        safetensors.numpy.save_file({name: np.asarray(x, order="C") for name, x in tensors.items()}, draft)
+    write_json(folder / "config.json", config)
+
+
+def write_random(folder: Path, config: Mapping[str, Any], convert: Callable[[Take], Any], seed: int = 0) -> None:
+    """A model with random values for the tensors that `convert` takes."""
+    rng, tensors = np.random.default_rng(seed), {}
+
+    def draw(name: str, *shape: int) -> np.ndarray:
+        is_gain = len(shape) == 1 and not name.endswith("bias")
+        spread = 0.1 if len(shape) == 1 else math.prod(shape[1:]) ** -0.5
+        tensors[name] = rng.normal(float(is_gain), spread, shape).astype(np.float32)
+        return tensors[name]
+
+    convert(draw)
+    write_model(folder, config, tensors)
+
+
 class Tensors:
-    """A folder's tensors, loaded strictly: each is taken once, at its expected shape, and none is left over."""
+    """Tensors loaded strictly: each is taken once, at its expected shape, and none is left over."""
 
-    def __init__(self, files: list[Any]) -> None:
-        self.unused = {name: file for file in files for name in file.keys()}  # noqa: SIM118
-        self.faults: list[str] = []
+    def __init__(self, readers: Mapping[str, Callable[[], np.ndarray]], mismatch: str) -> None:
+        """`mismatch` begins the error's sentence."""
+        self.unused, self._mismatch = dict(readers), mismatch
+        self._faults: list[str] = []
 
-    def take(self, name: str, *shape: int) -> np.ndarray:
+    def take(self, name: str, *shape: int, dtype: Any = np.float32) -> np.ndarray:
         if name not in self.unused:
-            self.faults.append(f"{name} is missing")
-        elif (tensor := self.unused.pop(name).get_tensor(name)).shape != shape:
-            self.faults.append(f"{name} has the shape {tensor.shape}, not {shape}")
+            self._faults.append(f"{name} is missing")
+        elif (tensor := self.unused.pop(name)()).shape != shape:
+            self._faults.append(f"{name} has the shape {tensor.shape}, not {shape}")
         else:
-            return tensor.astype(np.float32, copy=False)
-        return np.zeros(shape, np.float32)
+            return tensor.astype(dtype, copy=False)
+        return np.zeros(shape, dtype)
+
+    def shape(self, name: str, axes: int) -> tuple[int, ...]:
+        """Of a tensor that tells a model's size."""
+        if name not in self.unused or len(shape := self.unused[name]().shape) != axes or 0 in shape:
+            raise UserError(f"{self._mismatch}: {name} is missing, or does not have {axes} axes.")
+        return shape
+
+    def count(self, prefix: str) -> int:
+        """How many layers are named under a prefix."""
+        return len({name.removeprefix(prefix).split(".")[0] for name in self.unused if name.startswith(prefix)})
+
+    def drop(self, *prefixes: str) -> None:
+        self.unused = {name: read for name, read in self.unused.items() if not name.startswith(prefixes)}
+
+    def require_exact(self) -> None:
+        """Raises one error for the tensors that were missing, misshapen or unused."""
+        if faults := self._faults + [f"{name} is unexpected" for name in self.unused]:
+            more = f"; and {len(faults) - 8} more" if len(faults) > 8 else ""
+            raise UserError(f"{self._mismatch}: {'; '.join(faults[:8])}{more}.")
 
 
 @contextlib.contextmanager
 def open_tensors(folder: Path) -> Iterator[Tensors]:
-    """On exit, raises one error for the tensors that were missing, misshapen or unused."""
+    """Checked on exit."""
     with contextlib.ExitStack() as stack:
-        files = []
+        readers = {}
         for path in model_files(folder)[1:]:
             try:
-                files.append(stack.enter_context(safetensors.safe_open(path, "numpy")))
+                file = stack.enter_context(safetensors.safe_open(path, "numpy"))
             except safetensors.SafetensorError as error:
                 raise UserError(f"{path} is damaged ({error}). Download it again.") from error
-        yield (tensors := Tensors(files))
-    if faults := tensors.faults + [f"{name} is unexpected" for name in tensors.unused]:
-        more = f"; and {len(faults) - 8} more" if len(faults) > 8 else ""
-        raise UserError(f"The weights in {folder} do not match its config.json: {'; '.join(faults[:8])}{more}.")
+            readers |= {name: functools.partial(file.get_tensor, name) for name in file.keys()}  # noqa: SIM118
+        yield (tensors := Tensors(readers, f"The weights in {folder} do not match its config.json"))
+    tensors.require_exact()

@@ -24,7 +24,7 @@ def require_room(folder: Path, size: int, frames: int, remedy: str) -> None:
         raise UserError(
             f"The columns of {frames:,} frames need {humanize.naturalsize(size)}, and {folder} has "
             f"{humanize.naturalsize(free)} free. Point VISUOMOTOR_CACHE at a larger disk or a bucket, "
-            f"train on a subset with --config.data.max_clips, or {remedy}."
+            f"or {remedy}."
         )
 
 

@@ -44,11 +44,16 @@ class ClipSource:
         """Steps from the first frame to the last, which is the length of the action chunk."""
         return self.stride * (self.frames - 1)
 
+    @property
+    def pitch(self) -> int:
+        """Steps between neighbouring rows of a column. A pair of frames shares the columns of a five-frame clip."""
+        return self.stride // 4 if self.frames == 2 and self.stride % 4 == 0 else self.stride
+
     @functools.cached_property
     def windows(self) -> Windows:
         return usable_windows(self.dataset)
 
-    @property
+    @functools.cached_property
     def clip_counts(self) -> Int[np.ndarray, " episodes"]:
         return np.maximum(self.windows.lengths - self.span, 0)
 

@@ -2,14 +2,14 @@
 
 A column's folder is named by the recipe that made it, and each part's file by the content of its episodes, so a stale
 row cannot be addressed, and a dataset that is moved or gains shards keeps its parts. A part is a .npy array of
-(value, CRC-32C) rows. An episode's rows are ordered by step modulo the stride, which makes a clip one contiguous read.
+(value, CRC-32C) rows. An episode's rows are ordered by step modulo the pitch, which makes a clip one contiguous read.
 """
 
 import functools
 import io
 import random
 import threading
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -57,10 +57,15 @@ class Parts:
 
     def locate(self, episodes: Int[np.ndarray, " n"], steps: Int[np.ndarray, " n"]) -> Int[np.ndarray, "2 n"]:
         """Each step's part, and its row there."""
-        turn, phase = np.divmod(steps, self.source.stride)
-        full_turns, remainder = np.divmod(self.source.dataset.lengths[episodes], self.source.stride)
+        turn, phase = np.divmod(steps, self.source.pitch)
+        full_turns, remainder = np.divmod(self.source.dataset.lengths[episodes], self.source.pitch)
         rows = self._first_row[episodes] + phase * full_turns + np.minimum(phase, remainder) + turn
         return np.stack([self._part_of[episodes], rows])
+
+    def rows(self, part: int) -> Int[np.ndarray, " steps"]:
+        """The row of each of a part's steps, in order."""
+        lengths = self.source.dataset.lengths[members := self.members(part)]
+        return self.locate(np.repeat(members, lengths), np.concatenate(list(map(np.arange, lengths))))[1]
 
 
 class Column:
@@ -68,7 +73,7 @@ class Column:
         """`recipe` holds everything besides the episodes that the values depend on."""
         self.parts, self.shape = parts, shape
         self.recipe = recipe | {
-            "stride": parts.source.stride,
+            "stride": parts.source.pitch,
             "shape": shape,
             "dtype": dtype,
             "format_version": VERSION,
@@ -114,7 +119,20 @@ class Column:
 
     def read(self, part: int, first: int) -> Shaped[np.ndarray, "frames ..."]:
         """The values of one clip."""
-        path, size = self.folder / self.parts.names[part], self.parts.source.frames * self.row.itemsize
+        source = self.parts.source
+        return self._read(part, first, source.span // source.pitch + 1)[:: source.stride // source.pitch]
+
+    def stream(self, part: int) -> Iterator[Shaped[np.ndarray, "steps ..."]]:
+        """The values of a part's steps in order, a few at a time."""
+        places = self.parts.rows(part)
+        for some in np.split(places, range(STEPS_PER_PART, len(places), STEPS_PER_PART)):
+            ascending = np.sort(some)
+            runs = np.split(ascending, np.flatnonzero(np.diff(ascending) > 1) + 1)
+            values = np.concatenate([self._read(part, int(run[0]), len(run)) for run in runs])
+            yield values[np.searchsorted(ascending, some)]
+
+    def _read(self, part: int, first: int, count: int) -> Shaped[np.ndarray, "count ..."]:
+        path, size = self.folder / self.parts.names[part], count * self.row.itemsize
         if len(data := read_range(path, self._first_byte + first * self.row.itemsize, size)) == size:
             rows = np.frombuffer(data, self.row)
             if rows["crc"].tolist() == self._checksums(rows["value"], part, range(first, first + len(rows))):
@@ -128,11 +146,7 @@ class Column:
         return header.getvalue()
 
     def _write(self, part: int, compute: Compute, advance: Callable[[int], None], stop: threading.Event) -> None:
-        members = self.parts.members(part)
-        lengths = self.parts.source.dataset.lengths[members]
-        places = self.parts.locate(np.repeat(members, lengths), np.concatenate(list(map(np.arange, lengths))))[
-            1
-        ].tolist()
+        members, places = self.parts.members(part), self.parts.rows(part).tolist()
         with staged(self.folder / self.parts.names[part], exclusive=True) as draft, draft.open("wb") as file:
             file.write(self._header(len(places)))
             done = 0

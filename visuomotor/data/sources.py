@@ -36,13 +36,12 @@ def open_sources(
     paths: Paths, config: DataConfig, frames: int, workers: int = 0, recorded: Mapping[str, Any] | None = None
 ) -> list[ClipSource]:
     """A run that resumes gives its `recorded` identity, and keeps the records that it began with."""
-    bases = {source["content"]: SourceConfig(**source["record"]) for source in (recorded or {}).values()}
     sources: list[ClipSource] = []
-    for candidate, weight, dataset in open_mixture(paths, config, workers, bases):
+    for candidate, weight, dataset in open_mixture(paths, config, workers, recorded):
         warned(dataset)
         if twins := [other.dataset for other in sources if other.dataset.fingerprint == dataset.fingerprint]:
             raise UserError(f"{twins[0].path} and {dataset.path} hold the same episodes. Give only one of them.")
-        source = ClipSource(dataset, _stride(dataset, config), frames, weight)
+        source = ClipSource(dataset, stride_of(dataset, config), frames, weight)
         if fault := source.why_empty() if dataset.camera_names else f"{dataset.path} has no camera.":
             _leave_out(candidate, fault)
         else:
@@ -54,9 +53,10 @@ def open_sources(
 
 
 def open_mixture(
-    paths: Paths, config: DataConfig, workers: int = 0, bases: Mapping[str, SourceConfig] | None = None
+    paths: Paths, config: DataConfig, workers: int = 0, recorded: Mapping[str, Any] | None = None
 ) -> Iterator[tuple[Candidate, float, Dataset]]:
-    """Each dataset of the mixture, with its weight and under its record. `bases` has records by content."""
+    """Each dataset of the mixture, with its weight and under its record. One that was `recorded` keeps that record."""
+    bases = {source["content"]: SourceConfig(**source["record"]) for source in (recorded or {}).values()}
     candidates = find_candidates(paths, config)
     for candidate, weight in zip(candidates, _weights(candidates, config), strict=True):
         if not weight:
@@ -68,7 +68,7 @@ def open_mixture(
             continue
         own = stated(candidate.look_up(config.sources, SourceConfig()))
         key = f"data.sources.{dataset.name}" if own or len(candidates) > 1 else "data"
-        dataset, base = dataclasses.replace(dataset, config_key=key), (bases or {}).get(_content(dataset))
+        dataset, base = dataclasses.replace(dataset, config_key=key), bases.get(_content(dataset))
         shared = stated(config, SourceChoices)
         shared |= {"pixels": "raw"} if config.pixels and candidate.built_in in NEVER_CORRECTED else {}
         yield candidate, weight, records.describe(dataset, candidate.built_in, shared | own, base)
@@ -125,7 +125,7 @@ def _names(candidates: Sequence[Candidate]) -> str:
     return ", ".join(candidate.found.name for candidate in candidates)
 
 
-def _stride(dataset: Dataset, config: DataConfig) -> int:
+def stride_of(dataset: Dataset, config: DataConfig) -> int:
     if not config.stride_seconds:
         return config.stride
     if not dataset.record.rate_hz:

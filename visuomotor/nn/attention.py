@@ -13,21 +13,29 @@ from visuomotor.nn import placement
 from visuomotor.nn.precision import matmul
 
 if TYPE_CHECKING:
-    from jaxtyping import Array, Float
+    from jaxtyping import Array, Bool, Float
 
     Queries = Float[Array, "batch queries heads dim"]
     Keys = Float[Array, "batch keys heads dim"]
+    Bias = Float[Array, "#batch #heads #queries keys"]
 
 # With fewer keys than this the scores are small, and a fused kernel has little to save.
 _FEWEST_KEYS = {"cuda": 128, "tpu": 512}
 _TPU_BLOCK = 128
 
 
-def attend(query: Queries, key: Keys, value: Keys, dtype: str, kernel: str = "auto") -> Queries:
-    """Scaled dot-product attention, with the softmax in float32. Fused kernels need bfloat16 on an accelerator."""
+def masking(visible: Bool[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """A mask as a bias on the logits."""
+    return jnp.where(visible, 0.0, -1e30)
+
+
+def attend(
+    query: Queries, key: Keys, value: Keys, dtype: str, kernel: str = "auto", bias: Bias | None = None
+) -> Queries:
+    """Scaled dot-product attention, with a float32 softmax. Fused kernels need bfloat16, an accelerator and no bias."""
     platform, dim = placement.platform(), query.shape[-1]
     is_wanted = kernel == "fused" or (kernel == "auto" and key.shape[1] >= _FEWEST_KEYS.get(platform, 0))
-    if is_wanted and dtype == "bfloat16":
+    if is_wanted and dtype == "bfloat16" and bias is None:
         operands = [x.astype(jnp.bfloat16) for x in (query, key, value)]
         if platform == "tpu":
             return _on_each_device(splash, *operands)
@@ -35,6 +43,8 @@ def attend(query: Queries, key: Keys, value: Keys, dtype: str, kernel: str = "au
             return jax.nn.dot_product_attention(*operands, implementation="cudnn")
     query = query.transpose(0, 2, 1, 3) * dim**-0.5
     logits = matmul(query, key.transpose(0, 2, 3, 1), dtype, wide=True)
+    if bias is not None:
+        logits += bias
     weights = jnp.exp(logits - jax.lax.stop_gradient(logits.max(-1, keepdims=True)))
     # Dividing afterwards saves a pass over the weights, the largest array here.
     mixed = matmul(weights, value.transpose(0, 2, 1, 3), dtype) / weights.sum(-1, keepdims=True)

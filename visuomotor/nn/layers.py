@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import flax.linen as nn
@@ -18,13 +19,15 @@ class Dense(nn.Module):
     features: int
     dtype: str = "float32"
     kernel_init: nn.initializers.Initializer = nn.initializers.lecun_uniform()
+    use_bias: bool = True
 
     @nn.compact
     def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... features"]:
         kernel = self.param("kernel", self.kernel_init, (x.shape[-1], self.features))
-        bias = self.param("bias", nn.initializers.zeros, (self.features,))
         y = matmul(x.reshape(-1, x.shape[-1]), kernel, self.dtype)
-        return (y + bias.astype(y.dtype)).reshape(*x.shape[:-1], self.features)
+        if self.use_bias:
+            y += self.param("bias", nn.initializers.zeros, (self.features,)).astype(y.dtype)
+        return y.reshape(*x.shape[:-1], self.features)
 
 
 def layer_norm(name: str, epsilon: float = 1e-6) -> nn.LayerNorm:
@@ -35,3 +38,11 @@ def gelu(x: Float[Array, "..."]) -> Float[Array, "..."]:
     """The exact GELU. Written with erf, since XLA's erfc, which `jax.nn.gelu` uses, is much slower."""
     wide = x.astype(jnp.float32)
     return (0.5 * wide * (1 + jax.lax.erf(wide * 0.5**0.5))).astype(x.dtype)
+
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "gelu": gelu,
+    "gelu_tanh": jax.nn.gelu,
+    "relu": jax.nn.relu,
+    "silu": jax.nn.silu,
+}

@@ -45,14 +45,20 @@ def write_page(path: Path, title: str, sections: Sequence[Section]) -> None:
 
 
 def plots(panels: Sequence[Plot], caption: str) -> Picture:
-    figure = Figure(figsize=(4.6 * len(panels), 3.1), layout="constrained")
+    is_crowded = max(len(panel.lines) for panel in panels) > 5  # Its panels then share a legend beside them.
+    figure = Figure(figsize=(4.6 * len(panels) + 1.6 * is_crowded, 3.1 + 0.7 * is_crowded), layout="constrained")
     for axes, panel in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
-        for name, (x, y) in panel.lines.items():
-            axes.plot(x, np.array(y, float), label=name, marker="o" if len(x) < 12 else "", markersize=4)
+        for number, (x, y) in enumerate(panel.lines.values()):
+            style = ("-", "--", ":")[number // 10 % 3]  # There are ten colours.
+            axes.plot(x, np.array(y, float), style, marker="o" if len(x) < 12 else "", markersize=4)
         axes.set(title=panel.title, xlabel=panel.x_label)
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
-        axes.legend(frameon=False, fontsize=9)
+        legend = axes.get_lines(), [name.replace("$", r"\$") for name in panel.lines]
+        if not is_crowded:
+            axes.legend(*legend, frameon=False, fontsize=9)
+    if is_crowded:
+        figure.legend(*legend, frameon=False, fontsize=9, loc="outside right upper")
     return _drawn(figure, caption)
 
 

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 
 Rows = Mapping[str, Mapping[str, float | None]]
+Intervals = Mapping[str, Mapping[str, Sequence[float] | None]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -12,10 +13,17 @@ class Table:
     body: Sequence[Sequence[str]]
 
     @classmethod
-    def from_rows(cls, rows: Rows, metrics: Sequence[str]) -> "Table":
+    def from_rows(cls, rows: Rows, metrics: Sequence[str], intervals: Intervals | None = None) -> "Table":
         """One line for each row that has any of the metrics."""
+
+        def cell(name: str, metric: str) -> str:
+            value, interval = rows[name].get(metric), (intervals or {}).get(name, {}).get(metric)
+            return (
+                "-" if value is None else f"{value:.3f}" + (" [{:.2f}, {:.2f}]".format(*interval) if interval else "")
+            )
+
         body = [
-            [name, *("-" if row.get(metric) is None else f"{row[metric]:.3f}" for metric in metrics)]
+            [name, *(cell(name, metric) for metric in metrics)]
             for name, row in rows.items()
             if any(metric in row for metric in metrics)
         ]

@@ -17,7 +17,7 @@ from visuomotor.nn.placement import BATCH
 AXES = ("data", "fsdp", "tensor")
 _SMALLEST_SHARDED = 2**14  # Values. Gathering a smaller array costs more than keeping a copy.
 # By a weight's name, the axis that `tensor` splits: the outputs of a block's first layers, and its last ones' inputs.
-_TENSOR_RULES = {r"/(query|key|value|up|gate)/(kernel|bias)$": -1, r"/(out|down)/kernel$": 0}
+_TENSOR_RULES = {r"[/_](query|key|value|up|gate)/(kernel|bias)$": -1, r"[/_](out|down)/kernel$": 0}
 
 AnyMesh = Mesh | AbstractMesh
 

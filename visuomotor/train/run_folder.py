@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from visuomotor import hosts
+from visuomotor.backbones import hub
 from visuomotor.data.clips import ClipSource
 from visuomotor.data.splits import Split
 from visuomotor.errors import UserError
@@ -93,6 +94,19 @@ class Run:
 
     def _episodes(self) -> Any:
         return np.load(io.BytesIO((self.path / "episodes.npz").read_bytes()))
+
+
+def find_trained(name: PathLike) -> Path:
+    """The folder of a run or of an exported model, which may be named as on the hub."""
+    with reaching(path := any_path(name)):
+        if (path / "run.json").is_file() or hub.has_model(path):
+            return path
+        if path.is_file():
+            raise UserError(f"{path} is a file. Give a run folder; `visuomotor import` converts another's checkpoint.")
+        # A mistyped path is not sent to the hub: only OWNER/NAME is, where no folder OWNER lies here.
+        if isinstance(name, str) and hub.is_hub_name(name) and not path.parent.exists():
+            return hub.find_model(name, "*/config.json")
+    raise UserError(f"{path} is not a run folder: it has no run.json. Give a run, an exported model or a hub name.")
 
 
 def open_run(workdir: PathLike) -> Run:

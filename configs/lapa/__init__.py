@@ -1,0 +1,1 @@
+"""Presets of the LAPA-style tokenizer."""

@@ -1,0 +1,1 @@
+"""Presets of UniVLA's latent action model."""

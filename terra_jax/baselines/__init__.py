@@ -1,0 +1,1 @@
+"""The discrete tokenizers that TERRA is compared with. Each encodes a pair of frames."""

@@ -1,0 +1,119 @@
+"""Latent actions for every step of a dataset."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Int
+
+from terra_jax.inference import LatentActionTokenizer, load
+from visuomotor import cluster, hosts
+from visuomotor.backbones.features import clean_features, feature_column
+from visuomotor.config import DataConfig, DataOnly
+from visuomotor.data import budget, labels
+from visuomotor.data.columns import Column, Parts
+from visuomotor.data.sources import Paths
+from visuomotor.errors import UserError
+from visuomotor.files import digest
+from visuomotor.progress import progress
+from visuomotor.settings import unflatten, validate
+from visuomotor.storage import PathLike, any_path
+
+_FEWEST_TO_JUDGE = 100  # Steps, before the same codes for all of them count as a collapse.
+
+
+def label(
+    name: PathLike, data: Paths, output: PathLike | None = None, overrides: Mapping[str, Any] | None = None
+) -> list[Path]:
+    """Labels each dataset into a column and a parquet file, and returns the files. Called again, it resumes.
+
+    Args:
+        name: A run folder, or an exported tokenizer's folder or hub name.
+        data: Datasets, or root folders of them.
+        output: The files' folder. By default `labels` in the run folder, or else in the current one.
+        overrides: `data.*` settings by dotted key, such as `data.stride`.
+    """
+    default = (any_path(name) if (any_path(name) / "run.json").exists() else any_path(".")) / "labels"
+    with cluster.together(folder := any_path(output or default)):
+        tokenizer = load(name)
+        config = _data_config(tokenizer.config.data, overrides or {})
+        jobs = [
+            (folder / f"{parts.source.dataset.name}.parquet", label_column(tokenizer, parts))
+            for parts in labels.parts_to_label(data, config, tokenizer.frames, tokenizer.sources)
+        ]
+        for path, column in jobs:
+            labels.require_writable(path, column)
+        for path, column in jobs:
+            build_labels(tokenizer, column)
+            hosts.first(functools.partial(_write, tokenizer, column, path))
+        return [path for path, _ in jobs]
+
+
+def _data_config(trained: DataConfig, overrides: Mapping[str, Any]) -> DataConfig:
+    """The gap and the camera are those of training, unless the user says otherwise."""
+    kept = {"data.stride": trained.stride, "data.camera": trained.camera}
+    kept |= {} if "data.stride" in overrides else {"data.stride_seconds": trained.stride_seconds}
+    return validate(DataOnly, unflatten(kept | dict(overrides))).data
+
+
+def label_column(tokenizer: LatentActionTokenizer, parts: Parts) -> Column:
+    """Codes if the tokenizer has them, and otherwise latents."""
+    features, model = (
+        feature_column(parts, tokenizer.extractor, tokenizer.backbone_fingerprint),
+        tokenizer.weights.model,
+    )
+    clips = jax.ShapeDtypeStruct((1, model.frames, *features.shape), np.float16)
+    value = getattr(jax.eval_shape(model.infer, tokenizer.weights.variables, clips), _kind(tokenizer))
+    values = (np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(tokenizer.weights.variables))
+    recipe = {
+        "features": features.recipe,
+        "tokenizer": digest(tokenizer.config.system, tokenizer.config.model.heads, *values),
+        "gap": parts.source.span,
+    }
+    return Column(parts, recipe, value.shape[1:], value.dtype.name)
+
+
+def build_labels(tokenizer: LatentActionTokenizer, column: Column) -> None:
+    """Each frame goes through the backbone once, or not at all if a feature column has it."""
+    parts, extractor = column.parts, tokenizer.extractor
+    features = clean_features(feature_column(parts, extractor, tokenizer.backbone_fingerprint), extractor)
+
+    def compute(episodes: Int[np.ndarray, " episodes"]) -> Iterator[np.ndarray]:
+        for clips in labels.clips_at_each_step(parts.source, episodes, features(episodes)):
+            yield getattr(tokenizer.weights.encode(clips), _kind(tokenizer))
+
+    missing = hosts.first(column.missing_parts)
+    steps = int(parts.steps[missing].sum())
+    budget.require_room(column.folder, steps * column.row.itemsize, steps, "label fewer datasets")
+    column.build(compute, f"Labels of {parts.source.dataset.name}", missing=hosts.mine(missing))
+    hosts.barrier()
+
+
+def _kind(tokenizer: LatentActionTokenizer) -> str:
+    return "codes" if tokenizer.codebook_size else "latents"
+
+
+def _write(tokenizer: LatentActionTokenizer, column: Column, path: Path) -> None:
+    if tokenizer.codebook_size:
+        _require_variety(column)
+    about = {"system": tokenizer.config.system, "step": tokenizer.step, "codebook_size": tokenizer.codebook_size}
+    with progress(f"Writing {path.name}", int(column.parts.steps.sum()), "steps") as advance:
+        labels.write_parquet(path, column, _kind(tokenizer), about, advance)
+
+
+def _require_variety(column: Column) -> None:
+    seen, steps = set(), 0
+    for part in range(len(column.parts.steps)):
+        codes = np.concatenate(list(column.stream(part)))[labels.step_keys(column.parts, part)["valid"]]
+        seen, steps = seen | set(map(tuple, codes.tolist())), steps + len(codes)
+        if len(seen) > 1:
+            return
+    if steps >= _FEWEST_TO_JUDGE:
+        raise UserError(
+            f"The codebook has collapsed: all {steps:,} clips of {column.parts.source.dataset.name} get the codes "
+            f"{list(seen.pop())}. Check that the camera shows motion, or train again with a lower learning rate or "
+            "--config.codebook.method=fsq."
+        )

@@ -1,0 +1,113 @@
+"""The weights of T5's encoder, from the layout that transformers publishes."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from visuomotor.backbones import hub
+from visuomotor.backbones.t5 import T5Shape
+from visuomotor.errors import UserError
+from visuomotor.files import local_cache, read_json, write_text
+from visuomotor.nn.transformer import BlockShape
+
+VOCABULARY = "tokenizer.json"
+_WIDTHS = {"google-t5/t5-small": 512, "google-t5/t5-base": 768}
+_FEED_FORWARDS = {"relu": ("relu", False), "gated-gelu": ("gelu_tanh", True)}
+_RANDOM_CONFIG = {
+    "model_type": "t5",
+    "vocab_size": 256,
+    "d_model": 16,
+    "d_kv": 8,
+    "d_ff": 32,
+    "num_layers": 1,
+    "num_heads": 2,
+}
+
+Params = dict[str, Any]
+
+
+def find_t5(name: str) -> Path:
+    """The folder of a hub name, a local folder, or `random`: a tiny untrained model that reads bytes."""
+    if name != hub.RANDOM:
+        folder = hub.find_model(name, VOCABULARY)
+        if not (folder / VOCABULARY).exists():
+            raise UserError(f"The text model '{name}' has no {VOCABULARY}. Save its fast tokenizer beside its weights.")
+        return hub.local_model(folder, VOCABULARY)
+    if not hub.has_model(folder := local_cache() / "random-t5-v1"):
+        alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+        vocabulary = tokenizers.Tokenizer(tokenizers.models.BPE({byte: n for n, byte in enumerate(alphabet)}, []))
+        vocabulary.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel()
+        write_text(folder / VOCABULARY, vocabulary.to_str())
+        hub.write_random(folder, _RANDOM_CONFIG, functools.partial(_convert, _shape(_RANDOM_CONFIG)))
+    return folder
+
+
+def t5_width(name: str) -> int:
+    """The presets' models are known without a download."""
+    return _WIDTHS.get(name) or _read_shape(find_t5(name)).width
+
+
+def load_t5(folder: Path) -> tuple[T5Shape, Params]:
+    shape = _read_shape(folder)
+    with hub.open_tensors(folder) as tensors:
+        tensors.drop("decoder.", "lm_head.", "encoder.embed_tokens.")  # The last is a copy of `shared`.
+        return shape, _convert(shape, tensors.take)
+
+
+def _read_shape(folder: Path) -> T5Shape:
+    config = read_json(path := hub.model_files(folder)[0])
+    if config.get("model_type") != "t5":
+        raise UserError(f"{path} describes a '{config.get('model_type')}' model. Give a T5 model.")
+    try:
+        return _shape(config)
+    except (KeyError, TypeError) as error:
+        raise UserError(f"{path} lacks a size, or has an unknown feed_forward_proj: {error}.") from error
+
+
+def _shape(config: dict[str, Any]) -> T5Shape:
+    block = BlockShape(
+        config["num_heads"],
+        config["d_ff"],
+        *_FEED_FORWARDS[config.get("feed_forward_proj", "relu")],
+        epsilon=config.get("layer_norm_epsilon", 1e-6),
+        rms_norm=True,
+        head_dim=config["d_kv"],
+        qkv_bias=False,
+        bias=False,
+    )
+    offsets = config.get("relative_attention_num_buckets", 32), config.get("relative_attention_max_distance", 128)
+    return T5Shape(config["vocab_size"], config["d_model"], config["num_layers"], block, *offsets)
+
+
+def _convert(shape: T5Shape, take: hub.Take) -> Params:
+    width, hidden, inner = shape.width, shape.block.mlp_width, shape.block.heads * shape.block.head_dim
+
+    def dense(name: str, inputs: int, features: int, gain: float = 1) -> Params:
+        return {"kernel": gain * take(f"{name}.weight", features, inputs).T}
+
+    def norm(name: str) -> Params:
+        return {"scale": take(f"{name}.weight", width)}
+
+    def block(name: str) -> Params:
+        attention, mlp = f"{name}.0.SelfAttention", f"{name}.1.DenseReluDense"
+        rising = {"gate": "wi_0", "up": "wi_1"} if shape.block.gated else {"up": "wi"}
+        return {
+            "attention_norm": norm(f"{name}.0.layer_norm"),
+            "query": dense(f"{attention}.q", width, inner, shape.block.head_dim**0.5),  # T5 does not scale its logits.
+            "key": dense(f"{attention}.k", width, inner),
+            "value": dense(f"{attention}.v", width, inner),
+            "out": dense(f"{attention}.o", inner, width),
+            "mlp_norm": norm(f"{name}.1.layer_norm"),
+            **{ours: dense(f"{mlp}.{theirs}", width, hidden) for ours, theirs in rising.items()},
+            "down": dense(f"{mlp}.wo", hidden, width),
+        }
+
+    offsets = "encoder.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
+    return {
+        "words": take("shared.weight", shape.vocabulary, width),
+        "offsets": take(offsets, shape.buckets, shape.block.heads),
+        "encoder": {f"block_{i}": block(f"encoder.block.{i}.layer") for i in range(shape.layers)}
+        | {"norm": norm("encoder.final_layer_norm")},
+    }

@@ -1,0 +1,100 @@
+"""The tensors of a file that `torch.save` wrote, read without PyTorch and without running anything that it names."""
+
+import collections
+import contextlib
+import functools
+import io
+import pickle
+import pickletools
+import zipfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from visuomotor.errors import UserError
+
+MAX_PICKLE_BYTES = 2**24  # It holds only names and shapes: about 200 bytes a tensor.
+_DTYPES = {
+    "FloatStorage": np.float32,
+    "HalfStorage": np.float16,
+    "BFloat16Storage": ml_dtypes.bfloat16,
+    "DoubleStorage": np.float64,
+    "LongStorage": np.int64,
+}
+_CODE = {"os", "posix", "nt", "subprocess", "sys", "runpy", "importlib", "shutil", "socket", "pickle", "_pickle"}
+_CODE |= {f"{module}.{name}" for module in ("builtins", "__builtin__") for name in ("eval", "exec", "__import__")}
+
+
+class _Stored(NamedTuple):
+    dtype: Any
+    key: str
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+class _Inert:
+    """Stands for any class or function that the file names, such as those of a trainer's settings."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        pass
+
+    __call__ = __setstate__ = __setitem__ = append = extend = add = __init__
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if {module.partition(".")[0], f"{module}.{name}"} & _CODE:  # It would be inert too, but the user should know.
+            raise ValueError(f"it asks to run {module}.{name}")
+        if (module, name) == ("collections", "OrderedDict"):
+            return collections.OrderedDict
+        if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):
+            return lambda storage, offset, shape, strides, *_: _Stored(*storage, offset, shape, strides)
+        if (module, name) == ("torch._utils", "_rebuild_parameter"):
+            return lambda tensor, *_: tensor
+        return name if module == "torch" and name.endswith("Storage") else type(name, (_Inert,), {})
+
+    def persistent_load(self, identity: Any) -> tuple[Any, str]:
+        return _DTYPES.get(identity[1]), identity[2]
+
+
+@contextlib.contextmanager
+def open_state_dict(path: Path) -> Iterator[dict[str, Callable[[], np.ndarray]]]:
+    """A reader for each tensor of the saved dict, or of its `state_dict` if it is a trainer's checkpoint."""
+    with path.open("rb") as file:
+        with _explained(path):
+            archive = zipfile.ZipFile(file)
+            if sum(member.file_size for member in archive.infolist()) > 2 * path.stat().st_size:
+                raise ValueError("it is compressed, which PyTorch's files are not")
+            [pickled] = [member for member in archive.infolist() if member.filename.endswith("/data.pkl")]
+            if pickled.file_size > MAX_PICKLE_BYTES:
+                raise ValueError(f"its pickle is over {MAX_PICKLE_BYTES:,} bytes")
+            data = archive.read(pickled)
+            if any(op.name.endswith("PUT") and int(slot or 0) > len(data) for op, slot, _ in pickletools.genops(data)):
+                raise ValueError("its pickle is malformed")  # The unpickler would allocate that many slots.
+            saved = _Unpickler(io.BytesIO(data)).load()
+            entries = saved.get("state_dict", saved).items()
+
+        def read(stored: _Stored) -> np.ndarray:
+            with _explained(path):
+                if stored.dtype is None:
+                    raise ValueError("a tensor has an unsupported dtype")
+                values = archive.read(f"{pickled.filename.removesuffix('.pkl')}/{stored.key}")
+                size = np.dtype(stored.dtype).itemsize
+                strides = [size * stride for stride in stored.strides]
+                if (tensor := np.ndarray(stored.shape, stored.dtype, values, size * stored.offset, strides)).size:
+                    np.frombuffer(values, stored.dtype, tensor.size)  # No more values than were stored.
+                return tensor
+
+        yield {str(name): functools.partial(read, value) for name, value in entries if isinstance(value, _Stored)}
+
+
+@contextlib.contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Unpickling can raise nearly anything.
+        raise UserError(f"{path} is not a whole file of PyTorch weights: {error}. Download it again.") from error
