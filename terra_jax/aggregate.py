@@ -9,7 +9,7 @@ from terra_jax.metrics import DIMENSION_PREFIX, NUISANCE_DROP, SEVERITIES, Rows,
 
 RESAMPLES = 2000
 
-Interval = tuple[float, float]
+Interval = list[float]
 Counts = Float[np.ndarray, "resamples sources"]
 
 
@@ -57,4 +57,4 @@ def _means(tables: Sequence[Rows], row: str, metric: str, counts: Counts) -> Flo
 
 def _interval(draws: Float[np.ndarray, " resamples"]) -> Interval | None:
     draws = draws[~np.isnan(draws)]
-    return (float(np.quantile(draws, 0.025)), float(np.quantile(draws, 0.975))) if len(draws) else None
+    return np.quantile(draws, [0.025, 0.975]).tolist() if len(draws) else None

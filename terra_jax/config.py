@@ -27,6 +27,8 @@ class ModelConfig(NetworkConfig):
     latent_tokens: int = bounded(4, ge=1)
     latent_dim: int = bounded(64, ge=1)
     modes: int = bounded(2, ge=1, le=INCREMENTS)
+    whitened_channels: int = bounded(0, ge=0)
+    token_per_cell: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +39,9 @@ class RefineConfig:
     relation_weight: float = bounded(0.5, ge=0)
     distribution_weight: float = bounded(1.0, ge=0)
     invariance_weight: float = bounded(1.0, ge=0)
+    contrast_weight: float = bounded(0.0, ge=0)
+    jitter: int = bounded(0, ge=0, le=1000)
+    reverse: bool = False
     ema_decay: float = bounded(0.99, ge=0, le=1)
     queue_batches: int = bounded(16, ge=1)
     descriptor_dim: int = bounded(512, ge=1)
@@ -87,4 +92,5 @@ class TerraConfig(TokenizerConfig):
 
     @property
     def needs_augmented_views(self) -> bool:
-        return self.refine_steps > 0 and self.refine.objective == "eat" and self.refine.invariance_weight > 0
+        compares_views = self.refine.invariance_weight > 0 or self.refine.contrast_weight > 0
+        return self.refine_steps > 0 and self.refine.objective == "eat" and compares_views

@@ -143,7 +143,7 @@ def _curves(run: Run) -> list[Picture | str]:
 
     panels = [
         Plot("Self-reconstruction", "step", lines("self")),
-        Plot("EAT terms", "step", lines("effect", "relation", "distribution", "invariance")),
+        Plot("EAT terms", "step", lines("effect", "relation", "distribution", "invariance", "contrast")),
         Plot("Codebook", "step", lines(metrics.CODE_PERPLEXITY, metrics.CODES_USED)),
     ]
     drawn = [panel for panel in panels if panel.lines]

@@ -54,7 +54,10 @@ _CLAIMS = [
     ("The dynamics component lowers profile NMSE", "stage1", "net_only", "profile_nmse"),
     ("EAT lowers far-quartile transport NMSE", "eat", "reconstruction", "transport_nmse_q4"),
     ("EAT lowers the nuisance drop", "eat", "reconstruction", NUISANCE_DROP),
-    *((f"L_{term} lowers action NMSE", "eat", f"eat_no_{term}", "action_nmse") for term in ("effect", "rel", "dist", "inv")),
+    *(
+        (f"L_{term} lowers action NMSE", "eat", f"eat_no_{term}", "action_nmse")
+        for term in ("effect", "rel", "dist", "inv")
+    ),
     *((f"plus beats {row} on action NMSE", "plus", row, "action_nmse") for row in ("eat", "pca")),
 ]
 
@@ -76,7 +79,9 @@ def reproduce(
                 pass
         results = _scored(folder, configs, budget.grids)
         if hosts.is_first():
-            paper = Table.from_rows({k: dict(zip(_PAPER_METRICS, v, strict=True)) for k, v in _PAPER.items()}, _PAPER_METRICS)
+            paper = Table.from_rows(
+                {k: dict(zip(_PAPER_METRICS, v, strict=True)) for k, v in _PAPER.items()}, _PAPER_METRICS
+            )
             work = Table.from_rows(results["rows"], ["updates", "training_tflop"])
             sections = [Section("The paper's figures, on 29 sources", [paper]), Section("Training budget", [work])]
             write_json(folder / "comparison.json", results)

@@ -28,6 +28,7 @@ RATES = {
     "eat_no_dist": 2e-3,
     "eat_no_inv": 2e-3,
     "eat": 2e-3,
+    "plus": 2e-3,
 }
 
 
@@ -75,6 +76,7 @@ def _recipes(budget: Budget, runs: Path) -> dict[str, tuple[str, dict[str, Any]]
         "reconstruction": ("terra/small", branch | {"refine.objective": "reconstruction"}),
         **{f"eat_no_{term}": ("terra/small", branch | {f"refine.{key}_weight": 0}) for term, key in _ABLATED.items()},
         "eat": ("terra/small", branch),
+        "plus": ("terra/plus", {"steps": 0, "refine_steps": total}),
     }
     rated = {
         name: (preset, own | {f"{'optimizer' if own['steps'] else 'refine'}.learning_rate": RATES[name]})

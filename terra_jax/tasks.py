@@ -17,7 +17,7 @@ import optax
 from terra_jax import evidence
 from terra_jax.config import INCREMENTS, RefineConfig
 from terra_jax.interface import Batch, Params, State
-from terra_jax.losses import cosine_distance, squared_mmd
+from terra_jax.losses import cosine_distance, info_nce, squared_mmd
 from terra_jax.model import Terra
 from visuomotor.nn.placement import mapped
 from visuomotor.nn.precision import matmul
@@ -29,22 +29,23 @@ if TYPE_CHECKING:
     from visuomotor.train.step import Metrics
 
 _PROJECTION_SEED = 0
+_CONTRAST_DIM = 128
 _CLIPS_PER_RELATION = 4  # A relation takes four decodings, so L_rel decodes one batch's worth.
 
 
 @dataclasses.dataclass(frozen=True)
 class Reconstruction:
-    """L_self alone. The state is `sigma`, the RMS of the training increments."""
+    """L_self alone. The state is the model's constants, such as `sigma`, the RMS of the training increments."""
 
     model: Terra
 
     def init(self, key: PRNGKeyArray) -> tuple[Params, State]:
-        return self.model.init(key), {"sigma": jnp.ones(())}
+        return self.model.init(key), self.model.constants()
 
     def loss(
         self, params: Params, state: State, batch: Batch, key: PRNGKeyArray
     ) -> tuple[Scalar, tuple[State, Metrics]]:
-        loss, _, _ = _reconstruct(self.model, params, state, batch)
+        loss, _, _ = _reconstruct(self.model, params, state, self.model.whitened(state, batch["features"]))
         return loss, (state, {"self": loss})
 
     def count(self, batch: Batch) -> int:
@@ -79,10 +80,9 @@ _decode_twice.defvjp(_decode_forward, lambda _, pull, grads: (pull(grads[0] + gr
 
 
 def _reconstruct(
-    model: Terra | _InMicrobatches, params: Params, state: State, batch: Batch
+    model: Terra | _InMicrobatches, params: Params, state: State, features: Any
 ) -> tuple[Scalar, Latents, Increments]:
     """L_self, the latents, and the real increments in units of sigma."""
-    features = batch["features"]
     latents = model.encode(params["tokenizer"], features, state["sigma"])
     real = evidence.increments(features) / state["sigma"]
     return jnp.square(model.decode(params["decoder"], features[:, 0], latents) - real).mean(), latents, real
@@ -99,8 +99,11 @@ class Eat:
 
     def init(self, key: PRNGKeyArray) -> tuple[Params, State]:
         params, state = Reconstruction(self.model).init(key)
-        config, shape, values = self.config, self.model.config, self.model.cells * self.model.channels
+        config, shape, values = self.config, self.model.config, self.model.cells * self.model.inner_channels
         descriptor_key, mmd_key = jax.random.split(jax.random.key(_PROJECTION_SEED))
+        if config.contrast_weight:
+            inputs = shape.latent_tokens * shape.latent_dim
+            params["contrast"] = _random_projection(jax.random.fold_in(key, 2), inputs, _CONTRAST_DIM)
         slots = config.queue_batches * self.batch_size
         return params, state | {
             "ema": params["tokenizer"],
@@ -122,9 +125,9 @@ class Eat:
         return jnp.array([weights[name] * term for name, term in used.items()]).sum(), (state, used)
 
     def terms(self, params: Params, state: State, batch: Batch, key: PRNGKeyArray) -> tuple[Metrics, State]:
-        """The five unweighted terms, and the state after this step's EMA update and queue push."""
-        model, sigma, features = _InMicrobatches(self.model), state["sigma"], batch["features"]
-        source = batch["source"][0]
+        """The unweighted terms, and the state after this step's EMA update and queue push."""
+        model, sigma, source = _InMicrobatches(self.model), state["sigma"], batch["source"][0]
+        features = self.model.whitened(state, batch["features"])
         decode = functools.partial(model.decode, params["decoder"])
         recipient_key, relation_key = jax.random.split(key)
 
@@ -133,7 +136,7 @@ class Eat:
         targets = model.encode(ema, features, sigma)
         state = push(state | {"ema": ema}, source, targets)
 
-        loss_self, latents, real = _reconstruct(model, params, state, batch)
+        loss_self, latents, real = _reconstruct(model, params, state, features)
         recipients = choose_recipients(batch["episode"], recipient_key)
         starts, elsewhere = features[:, 0], features[:, 0][recipients]
         transported, generated = _decode_twice(model.decode, params["decoder"], elsewhere, latents)
@@ -147,8 +150,12 @@ class Eat:
         }
         has_recipients = (batch["episode"] != batch["episode"][0]).any()
         terms = {"self": loss_self} | {name: jnp.where(has_recipients, term, 0) for name, term in transport.items()}
-        if self.config.invariance_weight:
-            terms["invariance"] = cosine_distance(model.encode(params["tokenizer"], batch["augmented"], sigma), targets)
+        if "augmented" in batch:
+            seen_otherwise = model.encode(params["tokenizer"], self.model.whitened(state, batch["augmented"]), sigma)
+            terms["invariance"] = cosine_distance(seen_otherwise, targets)
+        if self.config.contrast_weight:
+            views = (matmul(z.reshape(len(z), -1), params["contrast"], "float32") for z in (latents, seen_otherwise))
+            terms["contrast"] = info_nce(*views)
         return terms, state
 
     def _relation(self, decode: Any, state: State, u: Start, v: Start, a: Latents, b: Latents) -> Scalar:

@@ -41,3 +41,13 @@ def squares(tmp_path_factory):
 def finished(squares, tmp_path_factory):
     """A terra/debug run on `squares`. Tests must not change it."""
     return helpers.train(squares, tmp_path_factory.mktemp("runs") / "finished")
+
+
+@pytest.fixture(scope="session")
+def lapa(squares, tmp_path_factory):
+    return helpers.train(squares, tmp_path_factory.mktemp("runs") / "lapa", **helpers.LAPA)
+
+
+@pytest.fixture(scope="session")
+def univla(squares, tmp_path_factory):
+    return helpers.train(squares, tmp_path_factory.mktemp("runs") / "univla", **helpers.UNIVLA)

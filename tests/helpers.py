@@ -114,11 +114,17 @@ def write_lerobot(path, version="v2.1", seeds=range(200, 208), cameras=("top",),
     return path
 
 
-def train_arguments(data, workdir, **settings):
+TINY = {"model__width": 32, "model__heads": 2, "model__tokenizer_layers": 1, "model__decoder_layers": 1}
+TINY |= {"features__backbone": "random", "features__image_size": 56, "batch_size": 8, "log_every": 1, "eval_clips": 256}
+LAPA = TINY | {"preset": "lapa/small", "steps": 30, "checkpoint_every": 10}
+UNIVLA = LAPA | {"preset": "univla/small", "steps": 10, "features__grid": 4, "text__backbone": "random"}
+
+
+def train_arguments(data, workdir, preset="terra/debug", **settings):
     """`visuomotor train terra/debug`, with `a__b=1` standing for --config.a.b=1."""
     paths = [word for path in (data if isinstance(data, list) else [data]) for word in ("--data", str(path))]
     overrides = [f"--config.{key.replace('__', '.')}={value}" for key, value in settings.items()]
-    return ["train", "terra/debug", *paths, "--workdir", str(workdir), *overrides]
+    return ["train", preset, *paths, "--workdir", str(workdir), *overrides]
 
 
 def train(data, workdir, **settings):

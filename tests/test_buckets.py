@@ -135,7 +135,7 @@ def test_a_run_wholly_in_a_bucket_resumes_and_equals_a_local_one(squares, finish
 
     train(data, workdir)
     assert [row["loss"] for row in read_metrics(workdir)] == [row["loss"] for row in read_metrics(finished)]
-    assert_trees_equal(terra_jax.load(str(workdir)).weights.params, terra_jax.load(finished).weights.params)
+    assert_trees_equal(terra_jax.load(str(workdir)).weights.variables, terra_jax.load(finished).weights.variables)
     assert {"report.html", "eval.json", "checkpoints/refine/30/_CHECKPOINT_METADATA"} <= set(
         storage.list_files(workdir)
     )

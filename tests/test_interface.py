@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from terra_jax.config import TerraConfig
+from terra_jax.systems import read_config
 from tests.helpers import SHARED, needs_shared, python, refusal
 from visuomotor import cli, commands, load_config, open_dataset
 from visuomotor.data import video_pack
@@ -47,9 +48,9 @@ def test_inspect_real_recordings(capsys, name, counts):
 
 def test_presets_are_listed_and_valid(capsys):
     listed = [line.split()[0] for line in output(capsys, "presets").splitlines()]
-    assert {"terra/debug", "terra/paper", "terra/small"} <= set(listed)
+    assert {f"{system}/{size}" for system in ("terra", "lapa", "univla") for size in ("paper", "small")} <= set(listed)
     for name in preset_files():
-        assert dataclasses.asdict(validate(TerraConfig, load_config(name).to_dict())) == load_config(name).to_dict()
+        assert dataclasses.asdict(read_config(load_config(name).to_dict())) == load_config(name).to_dict()
     paper = load_config("terra/paper")
     assert (paper.steps, paper.refine_steps, paper.batch_size, paper.features.image_size) == (65_000, 15_000, 64, 224)
 

@@ -89,7 +89,8 @@ def test_a_run_on_rlds_lerobot_and_video_keeps_its_records(root, tmp_path, capsy
     assert re.search(r"\nphone +video +video +3 +3 +5 +120 +60 +1 +31\.\d\d%", capsys.readouterr().err)
     results = json.loads((run / "eval.json").read_text())
     rows = {source["name"][:5]: source["rows"]["latent"] for source in results["sources"]}
-    assert list(rows["phone"]) == ["reconstruction_nmse"] and 0 < rows["phone"]["reconstruction_nmse"] < 2
+    assert any("no reader can score phone" in line for line in results["findings"])
+    assert "action_nmse" not in rows["phone"] and 0 < rows["phone"]["reconstruction_nmse"] < 2
     assert [rows["bench"][f"action_nmse_dim{dim}"] is None for dim in range(7)] == [False] * 2 + [True] * 5
     assert results["rows"]["latent"]["action_nmse"] == pytest.approx(
         np.mean([row["action_nmse"] for row in rows.values() if "action_nmse" in row])

@@ -12,7 +12,7 @@ import pytest
 from tensorboardX.proto.event_pb2 import Event
 
 import terra_jax
-from terra_jax.stages import Stages
+from terra_jax import stages
 from tests.helpers import assert_trees_equal, moving_square, refusal, train, train_arguments, write_squares
 from visuomotor import UserError, cli, load_config, open_dataset, write_rlds
 from visuomotor.backbones.features import CachedFeatures
@@ -53,9 +53,11 @@ def test_a_run_writes_its_metrics_and_report(finished):
 
     results = json.loads((finished / "eval.json").read_text())
     assert {"first_frame", "first_frame_and_latent", "untrained", "pca", "stage1", "latent"} < set(results["rows"])
-    assert len(results["rows"]["latent"]) == 5 + 2 + 4 + 1 and all(
-        0 < value < 10 for value in results["rows"]["latent"].values()
-    )
+    scores = results["rows"]["latent"]
+    errors = [value for name, value in scores.items() if "nmse" in name]
+    assert len(errors) == 5 + 2 + 1 + 8 + 4 + 2 and all(0 < value < 10 for value in errors)
+    assert scores["effective_rank"] > 1 and scores["context_sensitivity"] > 0
+    assert scores["distracted_net_nmse_0"] != scores["distracted_net_nmse_100"]
     page = (finished / "report.html").read_text()
     assert f"{results['rows']['latent']['action_nmse']:.3f}" in page
     assert {source[:15] for source in re.findall(r'(?:src|href)="([^"]*)', page)} == {
@@ -183,12 +185,10 @@ def test_sources_with_their_own_cameras_actions_and_rates(squares, tmp_path):
 
 
 def test_a_moved_run_encodes_as_in_training_with_data_and_cache_gone(squares, finished, tmp_path, monkeypatch):
-    stages, original = [], Stages.pretrain
-    monkeypatch.setattr(
-        Stages, "pretrain", lambda self, *rest: stages.append((self, rest[1].task)) or original(self, *rest)
-    )
+    calls, original = [], stages._pretrain
+    monkeypatch.setattr(stages, "_pretrain", lambda *given: calls.append((given[2], given[1].task)) or original(*given))
     run = train(data := shutil.copytree(squares, tmp_path / "data"), shutil.copytree(finished, tmp_path / "run"))
-    [(inputs, task)], (params, state) = stages, weights(run)
+    [(inputs, task)], (params, state) = calls, weights(run)
     picks = inputs.pools[0].spread(40)
     expected = task.model.encode(params["tokenizer"], inputs.features.clean(picks), state["sigma"])
     dataset = open_dataset(data)

@@ -56,7 +56,9 @@ class UnivlaConfig(TokenizerConfig):
     refine_steps: int = bounded(200_000, ge=1, le=10**9)
     batch_size: int = bounded(512, ge=2, le=2**16)
     data: DataConfig = dataclasses.field(default_factory=lambda: DataConfig(stride=12, stride_seconds=1.0))
-    optimizer: OptimizerConfig = dataclasses.field(default_factory=lambda: dataclasses.replace(_CONSTANT_RATE, clip_norm=0.1))
+    optimizer: OptimizerConfig = dataclasses.field(
+        default_factory=lambda: dataclasses.replace(_CONSTANT_RATE, clip_norm=0.1)
+    )
     features: FeatureConfig = dataclasses.field(default_factory=lambda: FeatureConfig(grid=16, cached=False))
     model: UnivlaNetworkConfig = UnivlaNetworkConfig(768, 12, 12, 12)
     codebook: CodebookConfig = CodebookConfig()

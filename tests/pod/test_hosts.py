@@ -84,10 +84,10 @@ def test_two_hosts_save_to_a_bucket_and_a_lost_one_ends_the_other(squares, finis
         assert pod.until(has_saved), pod.log()
         pod.processes[1].kill()
         assert pod.wait(60) == [42, -9] and "Host 1 stopped answering" in pod.log(), pod.log()
-        load = f"import terra_jax; t = terra_jax.load('{run}'); print(t.step, t.weights.sigma)"
+        load = f"import terra_jax; t = terra_jax.load('{run}'); print(t.step, t.weights.variables['sigma'])"
         loaded = subprocess.run([sys.executable, "-c", load], env=os.environ | bucket, capture_output=True, text=True)
     step, sigma = loaded.stdout.split()
-    assert int(step) % 10 == 0 and float(sigma) == terra_jax.load(finished).weights.sigma, loaded.stderr
+    assert int(step) % 10 == 0 and float(sigma) == terra_jax.load(finished).weights.variables["sigma"], loaded.stderr
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(squares, finished, tmp_pat
     assert alone.until(lambda: "Stage refine" in alone.log())
     resource.prlimit(alone.processes[0].pid, resource.RLIMIT_FSIZE, (50_000, 50_000))
     assert alone.wait() == [1] and "A checkpoint could not be written" in alone.log(), alone.log()
-    assert_trees_equal(terra_jax.load(run).weights.params, terra_jax.load(finished).weights.params)
+    assert_trees_equal(terra_jax.load(run).weights.variables, terra_jax.load(finished).weights.variables)
 
     settings = {"refine_steps": 12, "profile__start": 31, "profile__steps": 1, "wandb__project": "robots"}
     with pytest.MonkeyPatch.context() as patch:
