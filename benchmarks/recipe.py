@@ -1,6 +1,6 @@
 """Chooses the settings of `reproduce terra` on its validation fold, whose episodes no reported seed scores.
 
-`rates` gives every row the same learning rates to try. `search` changes one part of terra/plus at a time. The runs
+`rates` gives every row two learning rates to try. `search` changes one part of terra/plus at a time. The runs
 stay in --workdir, so an interrupted job resumes.
 """
 
@@ -17,14 +17,24 @@ from terra_jax.training import trained
 from visuomotor.report.table import Table
 from visuomotor.workers import keep_freed_memory
 
-TRIED_RATES = (1e-3, 2e-3)
-VARIATIONS: dict[str, dict[str, object]] = {}
-METRICS = ("action_nmse", "action_nmse_with_first_frame", "profile_nmse", "transport_nmse_q4", "nuisance_drop")
+FRESH_RATES, REFINING_RATES = (1e-3, 2e-3), (3e-4, 1e-3)
+VARIATIONS: dict[str, dict[str, object]] = {
+    "plus@0.002": {},
+    "four_modes": {"model.modes": 4},
+    "deeper_decoder": {"model.decoder_layers": 2},
+    "two_views": {"features.augmented_views": 2},
+    "not_whitened": {"model.whitened_channels": 0},
+    "eat_late": {"steps": 900, "refine_steps": 300},
+    "no_contrast": {"refine.contrast_weight": 0, "refine.invariance_weight": 1},
+    "no_reverse": {"refine.reverse": False},
+    "no_jitter": {"refine.jitter": 0},
+}
+METRICS = ("action_nmse", "action_nmse_with_first_frame", "profile_nmse", "transport_nmse_q4")
 
 
 def trials(job: str, runs: Path, only: list[str]) -> dict[str, object]:
     def configs(row: str, **settings: object) -> dict[str, object]:
-        validation = {"data.fold": REPORTED_FOLDS, "distractor_clips": 256 * (job == "search")}
+        validation = {"data.fold": REPORTED_FOLDS, "distractor_clips": 0}
         return row_configs(Budget(rows=row), REPORTED_FOLDS, runs, validation | settings)
 
     if job == "search":
@@ -33,7 +43,7 @@ def trials(job: str, runs: Path, only: list[str]) -> dict[str, object]:
     for row in only or RATES:
         shared = {name: config for name, config in configs(row).items() if name == START}
         key = "optimizer.learning_rate" if configs(row)[row].steps else "refine.learning_rate"
-        found |= shared | {f"{row}@{rate}": configs(row, **{key: rate})[row] for rate in TRIED_RATES}
+        found |= shared | {f"{row}@{rate}": configs(row, **{key: rate})[row] for rate in (REFINING_RATES if shared else FRESH_RATES)}
     return found
 
 

@@ -18,7 +18,7 @@ _ABLATED = {"effect": "effect", "rel": "relation", "dist": "distribution", "inv"
 
 # Each was chosen from the same number of trials, by benchmarks/recipe.py.
 RATES = {
-    "lapa": 1e-3,
+    "lapa": 2e-3,
     "univla": 1e-3,
     "net_only": 1e-3,
     "stage1": 1e-3,

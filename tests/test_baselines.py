@@ -81,7 +81,7 @@ def test_univla_starts_from_another_runs_second_stage(squares, univla, tmp_path,
     assert "still in UniVLA's first stage" in refusal(capsys, ["eval", tmp_path / "early"])
 
 
-def test_padding_is_unseen_and_the_future_reaches_the_decoder_only_as_codes():
+def test_padding_is_unseen_however_the_step_is_computed():
     rng = np.random.default_rng(0)
     params, state = jax.jit(FIRST_STAGE.init)(jax.random.key(0))
     features, text = rng.normal(size=(4, 2, 4, 6)), rng.normal(size=(4, 3, 5))
@@ -98,7 +98,7 @@ def test_padding_is_unseen_and_the_future_reaches_the_decoder_only_as_codes():
     value, by_text = loss(FIRST_STAGE)
     assert (np.abs(by_text).sum(-1) > 0).tolist() == mask.tolist()
     thrifty = dataclasses.replace(FIRST_STAGE, compute=ComputeConfig(microbatches=2, remat=True, scan=True))
-    assert loss(thrifty)[0] == pytest.approx(value, rel=1e-5)
+    assert float(loss(thrifty)[0]) == pytest.approx(float(value), rel=1e-5)
 
 
 @pytest.mark.parametrize("name", ["lapa", "univla"])

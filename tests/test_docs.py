@@ -17,7 +17,12 @@ ROOT = Path(__file__).parents[1]
 
 @pytest.mark.parametrize(
     ("page", "name", "shape"),
-    [("README.md", "latents", (1, 4, 64)), ("docs/terra.md", "latents", (1, 4, 64)), ("docs/data.md", "batch", None)],
+    [
+        ("README.md", "latents", (1, 4, 64)),
+        ("docs/tokenizers.md", "latents", (1, 4, 64)),
+        ("docs/labels.md", "latents", (144, 4, 64)),
+        ("docs/data.md", "batch", None),
+    ],
 )
 def test_examples(squares, finished, tmp_path, monkeypatch, page, name, shape):
     monkeypatch.chdir(tmp_path)

@@ -79,11 +79,12 @@ class Network(nn.Module):
         return self.decode(features[:, 0], self.encode(features, *text), *text)
 
     def encode(self, features: Features, text: Text | None = None, mask: Mask | None = None) -> Latents:
-        """The second frame's query outputs, kind after kind, before quantisation."""
+        """The second frame's query outputs, kind after kind, before quantisation. `residual` takes off the first's."""
         patches, queries = features.reshape(-1, *features.shape[2:]), jnp.concatenate(self.queries)
         x = jnp.concatenate([jnp.broadcast_to(queries, (len(patches), *queries.shape)), patches], axis=1)
         x = self.encoder(x, slice(len(queries)), self._words(text), mask)
-        parts = jnp.split(x.reshape(-1, FRAMES, *x.shape[1:])[:, 1], len(self.kinds), axis=1)
+        first, second = x.reshape(-1, FRAMES, *x.shape[1:]).swapaxes(0, 1)
+        parts = jnp.split(second - first if self.config.residual else second, len(self.kinds), axis=1)
         vectors = [self.to_code[kind](part) for kind, part in zip(self.kinds, parts, strict=True)]
         return jnp.concatenate(vectors, axis=1).astype(jnp.float32)
 

@@ -63,7 +63,7 @@ def build_features(
         dataset = column.parts.source.dataset
         title = f"Features of {dataset.name} ({f'augmented view {view}' if view else 'clean'})"
         column.build(
-            functools.partial(_view_features, dataset, extractor, view), title, workers, hosts.mine(parts, dealt)
+            functools.partial(view_features, dataset, extractor, view), title, workers, hosts.mine(parts, dealt)
         )
     hosts.barrier()
     return CachedFeatures(columns)
@@ -101,7 +101,7 @@ def clean_features(column: Column, extractor: FeatureExtractor) -> Compute:
 
     def features(episodes: Int[np.ndarray, " episodes"]) -> Iterator[Float16[np.ndarray, "n cells channels"]]:
         part, dataset = int(column.parts.locate(episodes[:1], np.zeros(1, int))[0, 0]), column.parts.source.dataset
-        return column.stream(part) if part in present else _view_features(dataset, extractor, 0, episodes)
+        return column.stream(part) if part in present else view_features(dataset, extractor, 0, episodes)
 
     return features
 
@@ -127,7 +127,7 @@ def _view_frames(dataset: Dataset, size: int, view: int, episodes: Iterable[int]
         yield from map(augmentation.apply, frames) if view else frames
 
 
-def _view_features(
+def view_features(
     dataset: Dataset, extractor: FeatureExtractor, view: int, episodes: Int[np.ndarray, " episodes"]
 ) -> Iterator[Float16[np.ndarray, "n cells channels"]]:
     frames = _view_frames(dataset, extractor.size, view, episodes)
