@@ -3,7 +3,7 @@ BIN := .venv/bin
 PEERS := .venv-parity/bin
 SOURCES := visuomotor terra_jax configs launch tests benchmarks setup.py
 
-.PHONY: install demo test test-pod lint parity lock sample
+.PHONY: install demo test test-slow test-pod lint parity lock sample
 .DELETE_ON_ERROR:
 
 install: .venv/runtime.installed
@@ -13,6 +13,9 @@ demo: .venv/runtime.installed
 
 test: .venv/dev.installed
 	$(BIN)/pytest -n 2 --dist loadfile
+
+test-slow: .venv/dev.installed
+	$(BIN)/pytest tests/slow
 
 test-pod: .venv/dev.installed
 	$(BIN)/pytest tests/pod

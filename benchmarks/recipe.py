@@ -20,6 +20,7 @@ from visuomotor.workers import keep_freed_memory
 FRESH_RATES, REFINING_RATES = (1e-3, 2e-3), (3e-4, 1e-3)
 VARIATIONS: dict[str, dict[str, object]] = {
     "plus@0.002": {},
+    "net_only": {"model.modes": 1},
     "four_modes": {"model.modes": 4},
     "deeper_decoder": {"model.decoder_layers": 2},
     "two_views": {"features.augmented_views": 2},
@@ -43,7 +44,9 @@ def trials(job: str, runs: Path, only: list[str]) -> dict[str, object]:
     for row in only or RATES:
         shared = {name: config for name, config in configs(row).items() if name == START}
         key = "optimizer.learning_rate" if configs(row)[row].steps else "refine.learning_rate"
-        found |= shared | {f"{row}@{rate}": configs(row, **{key: rate})[row] for rate in (REFINING_RATES if shared else FRESH_RATES)}
+        found |= shared | {
+            f"{row}@{rate}": configs(row, **{key: rate})[row] for rate in (REFINING_RATES if shared else FRESH_RATES)
+        }
     return found
 
 

@@ -8,6 +8,7 @@ from visuomotor.settings import bounded
 
 FRAMES = 5
 INCREMENTS = FRAMES - 1
+EVALUATION_KEYS = ("eval_clips", "distractor_clips", "distractor_video")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,13 +54,7 @@ class TokenizerConfig(TrainConfig):
     """What TERRA shares with its baselines."""
 
     FRAMES: ClassVar[int] = FRAMES
-    RESUMABLE: ClassVar[tuple[str, ...]] = (
-        *TrainConfig.RESUMABLE,
-        "features.backbone",
-        "eval_clips",
-        "distractor_clips",
-        "distractor_video",
-    )
+    RESUMABLE: ClassVar[tuple[str, ...]] = (*TrainConfig.RESUMABLE, "features.backbone", *EVALUATION_KEYS)
 
     eval_clips: int = bounded(3000, ge=16, le=10_000)
     distractor_clips: int = bounded(256, ge=0, le=10_000)

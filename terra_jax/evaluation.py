@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from terra_jax import findings, report
+from terra_jax.config import EVALUATION_KEYS
 from terra_jax.inference import LatentActionTokenizer, load, of_run
 from terra_jax.metrics import NUISANCE_DROP, READER_METRICS, RECONSTRUCTION, TRANSPORT_METRICS
 from terra_jax.scoring import Scoring
@@ -25,11 +26,15 @@ FORMAT_VERSION = 1
 _HEADLINES = [*READER_METRICS[:2], "profile_nmse", *TRANSPORT_METRICS[::3], NUISANCE_DROP]
 _CONTROLS = ("first_frame", "pca", "real_increments", "latent", "first_frame_and_latent")
 
+Overrides = Mapping[str, Any] | None
 
-def evaluate(workdir: PathLike, data: Paths | None = None, grids: bool = False) -> dict[str, Any]:
+
+def evaluate(
+    workdir: PathLike, data: Paths | None = None, grids: bool = False, overrides: Overrides = None
+) -> dict[str, Any]:
     """Evaluates a run's latest weights and returns what eval.json holds. Give `data` if the datasets have moved."""
     with cluster.together(any_path(workdir)):
-        (run := open_run(workdir)).latest()  # Says so if the run has not got far enough.
+        (run := _opened(workdir, overrides)).latest()  # Says so if the run has not got far enough.
         return evaluate_run(run, sources_of(run, data), grids)
 
 
@@ -48,15 +53,19 @@ def evaluate_run(run: Run, sources: Sequence[ClipSource], grids: bool = False) -
 
 
 def compare(
-    names: Sequence[PathLike], data: Paths | None = None, output: PathLike | None = None, grids: bool = False
+    names: Sequence[PathLike],
+    data: Paths | None = None,
+    output: PathLike | None = None,
+    grids: bool = False,
+    overrides: Overrides = None,
 ) -> dict[str, Any]:
     """Scores tokenizers on the first one's held-out clips, into comparison.json and comparison.html.
 
     The first is a run folder, where the files go unless `output` names another. The rest are whatever `load` opens.
     """
     names = [names] if isinstance(names, str | os.PathLike) else names
-    with cluster.together(folder := any_path(output or names[0])):
-        run = open_run(names[0]).pinned()
+    with cluster.together(any_path(names[0])):
+        run, folder = _opened(names[0], overrides).pinned(), any_path(output or names[0])
         tokenizers = dict(zip(_row_names(names), map(load, names), strict=True))
         sources = sources_of(run, data)
         scored, _ = Scoring(run, sources, tokenizers, grids).results()
@@ -66,6 +75,14 @@ def compare(
             write_json(folder / "comparison.json", results)
             report.write_comparison(folder / "comparison.html", "Tokenizers side by side", results)
         return results
+
+
+def _opened(workdir: PathLike, overrides: Overrides) -> Run:
+    """With other settings for this evaluation alone."""
+    if others := [key for key in overrides or {} if key not in EVALUATION_KEYS]:
+        raise UserError(f"An evaluation cannot change '{others[0]}'. It takes: {', '.join(EVALUATION_KEYS)}.")
+    run = open_run(workdir)
+    return dataclasses.replace(run, record=run.record | {"config": run.record["config"] | dict(overrides or {})})
 
 
 def untrained(tokenizer: LatentActionTokenizer) -> LatentActionTokenizer:

@@ -41,7 +41,7 @@ def write_tokenizer(
     """Beside a `backbone` folder. `about` has the `step` and the `sources`."""
     settings = {key: value for key, value in dataclasses.asdict(config).items() if key not in _PRIVATE}
     for part in ("features", "text"):
-        if part in settings and Path(name := settings[part]["backbone"]).is_absolute():
+        if part in settings and (not hub.is_hub_name(name := settings[part]["backbone"]) or Path(name).exists()):
             settings[part]["backbone"] = Path(name).name
     settings["steps"] = settings["steps"] or int(config.system == "univla")  # Which is valid without init_from.
     record = {"format_version": FORMAT_VERSION, "config": settings, "resize": images.RESIZE_METHOD}

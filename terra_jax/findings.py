@@ -73,6 +73,10 @@ def cautions(scored: Scored, tokenizers: Mapping[str, LatentActionTokenizer]) ->
                 f"The codebook of {name} has collapsed: it uses {used:.0f} of {tokenizer.codebook_size} entries, at a "
                 f"perplexity of {perplexity:.2f}. Train for longer, at a lower rate, or with codebook.method=fsq."
             )
+        if not len(tokenizer.trained_ids):
+            lines.append(f"What {name} was trained on is unknown, and may include the episodes that it is scored on.")
+    if left_out := scored.get("left_out"):
+        lines.append(f"Left out, since a tokenizer has trained on their held-out episodes: {', '.join(left_out)}.")
     if silent := [source["name"] for source in scored["sources"] if "pca" not in source["rows"]]:
         lines.append(f"Without actions, no reader can score {', '.join(silent)}. There, only reconstruction is scored.")
     if (rows.get("real_increments", {}).get("action_nmse") or 0) > _UNREADABLE:

@@ -12,14 +12,14 @@ from jaxtyping import Int
 from terra_jax.inference import LatentActionTokenizer, load
 from visuomotor import cluster, hosts
 from visuomotor.backbones.features import clean_features, feature_column
-from visuomotor.config import DataConfig, DataOnly
+from visuomotor.config import DataConfig, DataOnly, SourceChoices, SourceConfig
 from visuomotor.data import budget, labels
 from visuomotor.data.columns import Column, Parts
-from visuomotor.data.sources import Paths
+from visuomotor.data.sources import Paths, find_candidates
 from visuomotor.errors import UserError
 from visuomotor.files import digest
 from visuomotor.progress import progress
-from visuomotor.settings import unflatten, validate
+from visuomotor.settings import stated, unflatten, validate
 from visuomotor.storage import PathLike, any_path
 
 _FEWEST_TO_JUDGE = 100  # Steps, before the same codes for all of them count as a collapse.
@@ -36,10 +36,11 @@ def label(
         output: The files' folder. By default `labels` in the run folder, or else in the current one.
         overrides: `data.*` settings by dotted key, such as `data.stride`.
     """
-    default = (any_path(name) if (any_path(name) / "run.json").exists() else any_path(".")) / "labels"
-    with cluster.together(folder := any_path(output or default)):
+    run = any_path(name) if (any_path(name) / "run.json").exists() else None
+    folder = any_path(output or (run / "labels" if run else "labels"))
+    with cluster.together(run or folder):  # A pod's cache lies beside its run.
         tokenizer = load(name)
-        config = _data_config(tokenizer.config.data, overrides or {})
+        config = _data_config(tokenizer, data, overrides or {})
         jobs = [
             (folder / f"{parts.source.dataset.name}.parquet", label_column(tokenizer, parts))
             for parts in labels.parts_to_label(data, config, tokenizer.frames, tokenizer.sources)
@@ -52,10 +53,15 @@ def label(
         return [path for path, _ in jobs]
 
 
-def _data_config(trained: DataConfig, overrides: Mapping[str, Any]) -> DataConfig:
-    """The gap and the camera are those of training, unless the user says otherwise."""
-    kept = {"data.stride": trained.stride, "data.camera": trained.camera}
+def _data_config(tokenizer: LatentActionTokenizer, data: Paths, overrides: Mapping[str, Any]) -> DataConfig:
+    """The gap and the camera are those of training, as is all that it set for a dataset of the same name."""
+    trained = tokenizer.config.data
+    kept = {f"data.{key}": getattr(trained, key) for key in ("stride", "camera", "skip_damaged")}
     kept |= {} if "data.stride" in overrides else {"data.stride_seconds": trained.stride_seconds}
+    for candidate in find_candidates(data, trained):
+        own = stated(trained, SourceChoices) if (name := candidate.found.name) in tokenizer.sources else {}
+        own |= stated(candidate.look_up(trained.sources, SourceConfig()))
+        kept |= {f"data.sources.{name}.{key}": value for key, value in own.items() if f"data.{key}" not in overrides}
     return validate(DataOnly, unflatten(kept | dict(overrides))).data
 
 
@@ -105,7 +111,7 @@ def _write(tokenizer: LatentActionTokenizer, column: Column, path: Path) -> None
 
 
 def _require_variety(column: Column) -> None:
-    seen, steps = set(), 0
+    seen, steps = set[tuple[int, ...]](), 0
     for part in range(len(column.parts.steps)):
         codes = np.concatenate(list(column.stream(part)))[labels.step_keys(column.parts, part)["valid"]]
         seen, steps = seen | set(map(tuple, codes.tolist())), steps + len(codes)

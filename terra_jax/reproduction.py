@@ -18,15 +18,16 @@ from terra_jax.training import outlines, trained
 from visuomotor import cluster, hosts
 from visuomotor.data.sources import Paths, open_sources
 from visuomotor.errors import UserError
-from visuomotor.files import claimed, digest, local_cache, write_json
+from visuomotor.files import cache_root, claimed, digest, local_cache, read_json, write_json
 from visuomotor.report.page import Section
 from visuomotor.report.table import Table
 from visuomotor.settings import validate
 from visuomotor.sim.recording import Recording
-from visuomotor.storage import PathLike, any_path, list_folder
+from visuomotor.storage import PathLike, any_path, is_remote, list_folder
 from visuomotor.train import costs
 from visuomotor.train.mesh import abstract_mesh
 from visuomotor.train.run_folder import open_run
+from visuomotor.train.workdir import require_same
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +39,7 @@ VARIANTS = {
     "metaworld_wrist": Recording(("reach", "pick-place", "drawer-open"), camera="behindGripper", zoom=1.0, seed=13),
 }
 _STEPS_PER_EPISODE = 80
+_OUTPUTS = ("results.json", "comparison.json", "report.html", "runs")
 
 _PAPER_METRICS = (*READER_METRICS, NUISANCE_DROP, TRANSPORT_METRICS[-1])
 _PAPER = {
@@ -72,6 +74,7 @@ def reproduce(
     given = [data] if isinstance(data, str | os.PathLike) else list(data)
     with cluster.together(folder):
         _require_actions(given, next(iter(configs.values())), budget)
+        hosts.first(lambda: _claim(folder, {"seed": seed, "steps": budget.steps, "refine_steps": budget.refine_steps}))
         paths = [*simulated_sources(budget.episodes), *given]
         for name, config in configs.items():
             log.info(f"Row {name}")
@@ -90,8 +93,21 @@ def reproduce(
         return results
 
 
+def _claim(folder: Path, fixed: dict[str, int]) -> None:
+    """The budget cannot grow in place, since rows that have branched would not follow their first stage."""
+    if (record := folder / "reproduction.json").exists() and list_folder(folder / "runs")[1]:
+        require_same(folder, read_json(record), fixed, may_differ=["format_version"])
+    elif taken := [name for name in _OUTPUTS if not record.exists() and (folder / name).exists()]:
+        raise UserError(
+            f"{folder} is not a comparison's folder, yet it has {', '.join(taken)}. Choose another workdir."
+        )
+    write_json(record, {"format_version": 1} | fixed)
+
+
 def simulated_sources(episodes: int) -> list[Path]:
     """Recorded once into the cache, with this many episodes of each task."""
+    if episodes and hosts.group.count > 1 and is_remote(cache_root()):
+        raise UserError("Hosts cannot share a recording through a bucket. Use one host, or set --config.episodes=0.")
     paths = []
     for name, variant in VARIANTS.items() if episodes else ():
         recording = dataclasses.replace(variant, episodes=episodes, max_steps=_STEPS_PER_EPISODE)
@@ -107,11 +123,13 @@ def simulated_sources(episodes: int) -> list[Path]:
 def _require_actions(paths: Sequence[PathLike], config: AnyConfig, budget: Budget) -> None:
     if not paths and not budget.episodes:
         raise UserError("With episodes=0 nothing is simulated. Give datasets with --data.")
-    for source in open_sources(paths, config.data, config.FRAMES, config.workers) if paths else ():
+    by_name = {key: getattr(config.data, key) for key in ("sources", "weights")}
+    own: Any = {key: {name: one for name, one in table.items() if name not in VARIANTS} for key, table in by_name.items()}
+    for source in open_sources(paths, dataclasses.replace(config.data, **own), config.FRAMES) if paths else ():
         if not source.dataset.action_dim:
             raise UserError(
                 f"{source.dataset.name} has no actions, so no reader can score it. Give datasets with actions, or "
-                f"name its fields with --config.{source.dataset.config_key}.action."
+                f"name its fields with --config.data.sources.{source.dataset.name}.action."
             )
 
 

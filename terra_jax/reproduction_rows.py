@@ -44,7 +44,7 @@ class Budget:
 
 
 def row_configs(budget: Budget, seed: int, runs: Path, overrides: Mapping[str, Any]) -> dict[str, AnyConfig]:
-    """In the order of training. An override goes to every row that has its key."""
+    """In the order of training. An override goes to every row that has its key, unless that key defines the row."""
     recipes, wanted = _recipes(budget, runs), split_names(budget.rows)
     if unknown := [name for name in wanted if name not in RATES] or [""] * (not wanted):
         raise UserError(f"There is no trained row named '{unknown[0]}'. Choose from: {', '.join(RATES)}.")
@@ -56,7 +56,8 @@ def row_configs(budget: Budget, seed: int, runs: Path, overrides: Mapping[str, A
         own = {key: value for key, value in overrides.items() if key in defaults or key.startswith("data.")}
         unused = {key: value for key, value in unused.items() if key not in own}
         common = _SHARED | {"seed": seed, "data.fold": seed % REPORTED_FOLDS}
-        configs[name] = read_config(load_config(preset, common | settings | own).to_dict())
+        defining = {key: value for key, value in settings.items() if not key.endswith(("steps", "learning_rate"))}
+        configs[name] = read_config(load_config(preset, common | settings | own | defining).to_dict())
         if configs[name].FRAMES == 2:
             configs[name] = _over_the_same_span(configs[name], own)
     if unused:

@@ -12,15 +12,15 @@ from terra_jax.inference import LatentActionTokenizer
 from terra_jax.interface import Encoding
 from terra_jax.metrics import SEVERITIES, Rows
 from terra_jax.protocol import HeldOut, Sight
-from terra_jax.systems import read_config
+from terra_jax.systems import AnyConfig, read_config
 from visuomotor import hosts
 from visuomotor.backbones.extractor import FeatureExtractor
 from visuomotor.backbones.features import ClipFeatures, LiveFeatures, features_at_hand
 from visuomotor.data.clips import ClipSource, Picks
-from visuomotor.data.distractor import distract, load_film
+from visuomotor.data.distractor import Film, distract, load_film
 from visuomotor.data.normalization import ActionRange
 from visuomotor.data.sampling import ClipPool
-from visuomotor.data.splits import FEWEST_HELD_OUT
+from visuomotor.data.splits import FEWEST_HELD_OUT, Split
 from visuomotor.errors import UserError
 from visuomotor.progress import progress
 from visuomotor.train.run_folder import Run
@@ -61,15 +61,20 @@ class Scoring:
             ClipPool(number, source, split.held_out[~np.isin(source.dataset.ids[split.held_out], seen)])
             for number, (source, split) in enumerate(zip(self.sources, self._splits, strict=True))
         ]
+        spoilt = [
+            pool for pool in pools if len(pool.episodes) < FEWEST_HELD_OUT <= len(self._splits[pool.number].held_out)
+        ]
         if not (pools := [pool for pool in pools if len(pool.episodes) >= FEWEST_HELD_OUT]):
             raise UserError(
                 f"The other tokenizers have trained on the episodes that {self.run.path} held out. Train them all with "
                 "the same data.fold and data.held_out_fraction."
             )
 
+        film = load_film(self._settings.distractor_video)  # On every host, since they index a video together.
+
         def score(pool: ClipPool) -> tuple[dict[str, Any], Any]:
             picks = pool.spread(self._settings.eval_clips)
-            rows, encodings = self._score(pool.number, picks)
+            rows, encodings = self._score(pool.number, picks, film)
             counts = {"held_out_episodes": len(np.unique(picks.episode)), "held_out_clips": len(picks.episode)}
             advance()
             name = self.sources[pool.number].dataset.name
@@ -79,16 +84,17 @@ class Scoring:
             scored, pictures = zip(*hosts.divided(score, pools), strict=True)
         tables = [source["rows"] for source in scored]
         averages = {"rows": aggregate.macro_average(tables), "intervals": aggregate.intervals(tables)}
-        return averages | {"sources": list(scored)}, pictures
+        left_out = [self.sources[pool.number].dataset.name for pool in spoilt]
+        return averages | {"sources": list(scored)} | ({"left_out": left_out} if left_out else {}), pictures
 
-    def _score(self, number: int, picks: Picks) -> tuple[Rows, dict[str, Encoding]]:
+    def _score(self, number: int, picks: Picks, film: Film) -> tuple[Rows, dict[str, Encoding]]:
         source, scale = self.sources[number], ActionRange(**self.run.record["action_ranges"][number])
         actions = scale.normalize(source.actions(picks))
         probes, anchors = probe_picks(source, picks, self._settings.distractor_clips if actions.shape[-1] else 0)
         probe_actions = scale.normalize(source.actions(probes)) if len(anchors) else actions[:0]
         held_out = HeldOut(actions, source.dataset.ids[picks.episode], probe_actions, anchors)
 
-        distracted = self._distracted(probes) if len(anchors) else {}
+        distracted = self._distracted(probes, film) if len(anchors) else {}
 
         def sight(kind: Kind) -> Sight:
             clean = self._features[kind].clean
@@ -99,16 +105,14 @@ class Scoring:
         )
         groups = [(sight(kind), {n: one.weights for n, one in own.items()}) for kind, own in self._groups.items()]
         rows, encodings = protocol.score_source(held_out, groups, self._features[self._first].clean(training))
-        order = {name: rows[name] for name in rows if name not in self.tokenizers}
-        before = {name: order.pop(name) for name in ("first_frame", "pca") if name in order}
-        rows = before | {name: rows[name] for name in self.tokenizers} | order
+        rows = {name: rows[name] for name in ("first_frame", "pca", *self.tokenizers, *rows) if name in rows}
         if self.grids and actions.shape[-1]:
             rows |= _grid_study(
                 held_out, sight(self._finest), self._features[self._finest].clean(training), self._finest
             )
         return rows, encodings
 
-    def _distracted(self, probes: Picks) -> dict[Kind, list[np.ndarray]]:
+    def _distracted(self, probes: Picks, film: Film) -> dict[Kind, list[np.ndarray]]:
         """For each severity above 0. A backbone sees each frame once, whatever grids its tokenizers take."""
         found: dict[Kind, list[np.ndarray]] = {kind: [] for kind in self._features}
         for backbone, extractor in self._extractors.items():
@@ -116,7 +120,7 @@ class Scoring:
             grid = kinds[0].grid if len({kind.grid for kind in kinds}) == 1 else extractor.patches
             frames = max(kind.frames for kind in kinds)
             for severity in SEVERITIES[1:]:
-                alter = functools.partial(distract, self._film, severity)
+                alter = functools.partial(distract, film, severity)
                 features = LiveFeatures(self._reframed(frames), extractor.at_grid(grid), alter).clean(probes)
                 for kind in kinds:
                     found[kind].append(protocol.pooled(features[:, :: (frames - 1) // (kind.frames - 1)], kind.grid))
@@ -165,16 +169,12 @@ class Scoring:
         return self._first._replace(grid=self._extractors[self._first.backbone].patches)
 
     @functools.cached_property
-    def _splits(self) -> Any:
+    def _splits(self) -> list[Split]:
         return self.run.splits()
 
     @functools.cached_property
-    def _settings(self) -> Any:
+    def _settings(self) -> AnyConfig:
         return read_config(self.run.record["config"])
-
-    @functools.cached_property
-    def _film(self) -> np.ndarray:
-        return load_film(self._settings.distractor_video)
 
 
 def probe_picks(source: ClipSource, picks: Picks, most: int) -> tuple[Picks, np.ndarray]:

@@ -24,6 +24,7 @@ from visuomotor.backbones.text import TextEncoder
 from visuomotor.data import images
 from visuomotor.data.catalog import MIXTURES
 from visuomotor.data.clips import ClipSource
+from visuomotor.data.distractor import load_film
 from visuomotor.data.sampling import clip_pools
 from visuomotor.data.sources import Paths, open_sources
 from visuomotor.errors import UserError
@@ -64,6 +65,8 @@ def trained(config: AnyConfig, data: Paths, path: Path) -> Iterator[tuple[Run, S
     recorded = before.record["inputs"]["data"] if before else None
     sources = open_sources(data, config.data, config.FRAMES, config.workers, recorded)
     use_compilation_cache()
+    if config.distractor_video:
+        load_film(config.distractor_video)  # So that a wrong path is known before training.
 
     backbone = _find_backbone(config, before)
     extractor = load_extractor(backbone, config.features, config.dtype)

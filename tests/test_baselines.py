@@ -137,6 +137,8 @@ def test_runs_side_by_side_score_as_they_do_alone(squares, finished, lapa, univl
     page = (tmp_path / "comparison.html").read_text()
     assert "&lt;b&gt;$a$" in page and "<b>" not in page and "models/pca" in capsys.readouterr().out
 
+    assert "cannot change 'seed'" in refusal(capsys, ["eval", lapa, "--config.seed=1"])
+    assert "nuisance_drop" not in terra_jax.evaluate(odd, overrides={"distractor_clips": "0"})["rows"]["pca"]
     assert "named twice" in refusal(capsys, ["eval", lapa, lapa])
     with np.load(lapa / "episodes.npz") as stored:
         np.savez(odd / "episodes.npz", **dict(stored) | {"trained_ids": open_dataset(squares).ids})

@@ -85,7 +85,7 @@ def test_a_users_own_config_file(tmp_path, capsys):
 
 def test_every_setting_is_documented():
     documented = set(re.findall(r"`([\w.]+)`", (ROOT / "docs" / "config.md").read_text()))
-    assert {key for key, _ in flatten(load_config("terra/paper").to_dict())} <= documented
+    assert {key for name in preset_files() for key, _ in flatten(load_config(name).to_dict())} <= documented
 
 
 def test_packing_as_video_keeps_every_step_in_place(squares, tmp_path):

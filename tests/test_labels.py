@@ -138,3 +138,18 @@ def test_a_bad_export_is_refused_by_name(finished, tmp_path, capsys, monkeypatch
     (folder / "config.json").write_text((folder / "config.json").read_text().replace('version": 1', 'version": 9'))
     with pytest.raises(UserError, match="tokenizer format 9"):
         terra_jax.load(folder)
+
+
+def test_a_source_is_labelled_through_the_camera_that_it_was_trained_on(finished, tmp_path):
+    data = write_lerobot(tmp_path / "bench", cameras=("front", "top"))
+    record = json.loads((path := shutil.copytree(finished, tmp_path / "run") / "run.json").read_text())
+    record["config"]["data"] |= {
+        "camera": "front",
+        "sources": {"bench": {"camera": "top"}, "other": {"camera": "side"}},
+    }
+    record["config"]["features"]["backbone"] = "gs://private/dino"
+    path.write_text(json.dumps(record))
+    exported = terra_jax.load(path.parent).export(tmp_path / "model")
+    assert "private" not in (exported / "config.json").read_text()
+    for overrides, camera in [({}, "top"), ({"data.camera": "front"}, "front")]:
+        assert read(*terra_jax.label(exported, data, tmp_path / camera, overrides))[1]["camera"] == camera

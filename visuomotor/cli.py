@@ -94,7 +94,7 @@ def _parser() -> argparse.ArgumentParser:
     train.add_argument("--data", action="append", required=True, metavar="PATH", help="a dataset or a root; repeatable")
     train.add_argument("--workdir", required=True, metavar="DIR", help="the run folder")
 
-    evaluate = add("eval")
+    evaluate = add("eval", "--config.KEY=VALUE changes eval_clips, distractor_clips or distractor_video.")
     evaluate.add_argument("workdirs", nargs="+", metavar="DIR", help="a run folder, then any models to compare with it")
     evaluate.add_argument("--data", action="append", metavar="PATH", help="the run's datasets, if they have moved")
     evaluate.add_argument("--output", metavar="DIR", help="where to write a comparison (default: the first DIR)")

@@ -71,13 +71,18 @@ def train(config: str, data: list[str], workdir: str, overrides: dict[str, str])
     _print_results(find_system(settings.get("system")).train(settings, data, workdir), workdir)
 
 
-def eval(workdirs: list[str], data: list[str] | None, output: str | None, grids: bool) -> None:
+def eval(
+    workdirs: list[str], data: list[str] | None, output: str | None, grids: bool, overrides: dict[str, str]
+) -> None:
     """Evaluate a run on its held-out episodes, or several side by side, into JSON and a report."""
-    system = _system_of(first := workdirs[0])
+    from visuomotor.presets import find_system
+    from visuomotor.train.run_folder import open_run
+
+    system = find_system(open_run(first := workdirs[0]).record["config"].get("system"))
     if len(workdirs) == 1 and not output:
-        _print_results(system.evaluate(first, data, grids), first)
+        _print_results(system.evaluate(first, data, grids, overrides), first)
     else:
-        _print_results(system.compare(workdirs, data, output, grids), output or first, "comparison.html")
+        _print_results(system.compare(workdirs, data, output, grids, overrides), output or first, "comparison.html")
 
 
 def label(model: str, data: list[str], output: str | None, overrides: dict[str, str]) -> None:

@@ -12,4 +12,5 @@ def get_config() -> ConfigDict:
     config.model.update({key: terra.model[key] for key in config.model})
     config.data.stride = 12
     config.steps = 2000
+    config.optimizer.learning_rate = 2e-3
     return config

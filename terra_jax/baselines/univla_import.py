@@ -14,8 +14,7 @@ from visuomotor.backbones.dinov2_import import read_shape, write_from_torch_hub
 from visuomotor.backbones.torch_file import open_state_dict
 from visuomotor.config import FeatureConfig
 from visuomotor.errors import UserError
-from visuomotor.files import mirrored
-from visuomotor.storage import PathLike, any_path
+from visuomotor.storage import PathLike, any_path, on_disk
 
 _IMAGE_SIZE = 224
 _HEAD_WIDTH = 64
@@ -24,15 +23,15 @@ _HEAD_WIDTH = 64
 def import_univla(checkpoint: PathLike, folder: PathLike) -> Path:
     """Converts a checkpoint of UniVLA's stage 2, with its DINOv2, into a new folder that `terra_jax.load` opens."""
     path, target = any_path(checkpoint), any_path(folder)
-    with new_folder(target) as draft, open_state_dict(mirrored(path)) as readers:
+    with new_folder(target) as draft, on_disk(path) as file, open_state_dict(file) as readers:
         named = {name.removeprefix("lam."): read for name, read in readers.items()}
         if "lang_proj.weight" in named:
             raise UserError(f"{path} is UniVLA's stage 1, which has no task-centric codes. Give lam-stage-2.ckpt.")
         tensors = hub.Tensors(named, f"{path} does not have the layout of UniVLA's lam-stage-2.ckpt")
         entries, dim = tensors.shape("vq_action.codebook.weight", 2)
         width, channels = tensors.shape("patch_up.weight", 2)
-        layers = (tensors.count(f"{tower}.transformer_blocks.") for tower in ("encoder", "decoder"))
-        model = UnivlaNetworkConfig(width, math.gcd(width, max(1, width // _HEAD_WIDTH)), *layers)
+        encoder, decoder = (tensors.count(f"{tower}.transformer_blocks.") for tower in ("encoder", "decoder"))
+        model = UnivlaNetworkConfig(width, math.gcd(width, max(1, width // _HEAD_WIDTH)), encoder, decoder)
         config = UnivlaConfig(model=model, codebook=CodebookConfig("vq", entries, dim))
         variables = _convert(config, channels, tensors.take)
         write_from_torch_hub(draft / "backbone", tensors, "dino_encoder.")

@@ -138,7 +138,7 @@ class Tensors:
 def open_tensors(folder: Path) -> Iterator[Tensors]:
     """Checked on exit."""
     with contextlib.ExitStack() as stack:
-        readers = {}
+        readers: dict[str, Callable[[], np.ndarray]] = {}
         for path in model_files(folder)[1:]:
             try:
                 file = stack.enter_context(safetensors.safe_open(path, "numpy"))

@@ -29,7 +29,7 @@ class TextEncoder:
         shape, params = load_t5(folder)
         model = T5Encoder(shape, resolve_dtype(dtype))
         self.width, self._params = shape.width, jax.device_put(params, jax.local_devices()[0])
-        self._encode = jax.jit(lambda params, *text: model.apply({"params": params}, *text).astype("float16"))
+        self._encode = jax.jit(lambda params, *text: model.bind({"params": params})(*text).astype("float16"))
         try:
             self._vocabulary = tokenizers.Tokenizer.from_file(str(folder / VOCABULARY))
         except Exception as error:  # The library has no error class of its own.

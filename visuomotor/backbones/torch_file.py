@@ -52,7 +52,7 @@ class _Unpickler(pickle.Unpickler):
         if (module, name) == ("collections", "OrderedDict"):
             return collections.OrderedDict
         if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):
-            return lambda storage, offset, shape, strides, *_: _Stored(*storage, offset, shape, strides)
+            return lambda storage, offset, shape, strides, *_: _Stored(storage[0], storage[1], offset, shape, strides)
         if (module, name) == ("torch._utils", "_rebuild_parameter"):
             return lambda tensor, *_: tensor
         return name if module == "torch" and name.endswith("Storage") else type(name, (_Inert,), {})

@@ -34,7 +34,7 @@ def parts_to_label(paths: Paths, config: DataConfig, frames: int, recorded: Mapp
     for _, _, dataset in open_mixture(paths, config, recorded=recorded):
         if not warned(dataset).camera_names:
             raise UserError(f"{dataset.path} has no camera. Leave it out with --config.data.weights.{dataset.name}=0.")
-        unfiltered = dict.fromkeys(("keep_if", "skip_first", "idle_below", "translation", "rotation", "gripper"))
+        unfiltered: Any = dict.fromkeys(("keep_if", "skip_first", "idle_below", "translation", "rotation", "gripper"))
         record = dataclasses.replace(dataset.record, action=NO_ACTION, **unfiltered)
         source = ClipSource(dataclasses.replace(dataset, record=record), stride_of(dataset, config), frames)
         if fault := source.why_empty():
