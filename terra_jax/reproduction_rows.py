@@ -13,7 +13,7 @@ from visuomotor.settings import bounded, flatten
 
 START = "start"  # The first stage that the refined rows share. It is no row itself.
 REPORTED_FOLDS = 3  # Of four. Settings were chosen on the last.
-_SHARED = {"eval_clips": 1000, "checkpoint_every": 300}
+_SHARED = {"eval_clips": 700, "checkpoint_every": 300}
 _ABLATED = {"effect": "effect", "rel": "relation", "dist": "distribution", "inv": "invariance"}
 
 # Each was chosen from the same number of trials, by benchmarks/recipe.py.

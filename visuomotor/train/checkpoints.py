@@ -135,9 +135,10 @@ def remove_stage(folder: Path) -> None:
     """Oldest first, and each in a way that cannot leave half a checkpoint in use."""
     for step in whole_steps(folder):
         path = folder / str(step)
-        remove_folder(path, MARKER) if is_remote(path) else shutil.rmtree(
-            path.rename(path.with_name(f".{step}.removed"))
-        )
+        if is_remote(path):
+            remove_folder(path, MARKER)
+        else:
+            shutil.rmtree(path.rename(path.with_name(f".{step}.removed")))
     remove_folder(folder)
 
 
