@@ -19,7 +19,7 @@ _ABLATED = {"effect": "effect", "rel": "relation", "dist": "distribution", "inv"
 # Each was chosen from the same number of trials, by benchmarks/recipe.py.
 RATES = {
     "lapa": 2e-3,
-    "univla": 1e-3,
+    "univla": 2e-3,
     "net_only": 1e-3,
     "stage1": 1e-3,
     "reconstruction": 2e-3,

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 from ml_collections import ConfigDict
 
@@ -35,3 +36,19 @@ def test_a_format_1_run_on_sources_that_now_have_records_resumes_as_it_began(tmp
     )
     expected = json.loads((tmp_path / "losses.json").read_text())
     assert [row["loss"] for row in read_metrics(tmp_path / "run")] == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("name", ["lapa", "univla", "plus"])
+def test_stored_baselines_exports_and_labels(tmp_path, name):
+    shutil.unpack_archive(Path(__file__).parent / "stored" / "tokenizers_v1.zip", tmp_path)
+    expected = np.load(tmp_path / "expected.npz")
+    for folder in (name, f"{name}_export"):
+        np.testing.assert_allclose(
+            terra_jax.load(tmp_path / folder).encode(expected["clips"]), expected[name], atol=1e-2
+        )
+
+    [path] = terra_jax.label(tmp_path / f"{name}_export", tmp_path / "data", tmp_path)
+    old, new = (pyarrow.parquet.read_table(file).to_pydict() for file in (tmp_path / name / "labels" / path.name, path))
+    key = "latents" if name == "plus" else "codes"
+    np.testing.assert_allclose(old.pop(key), new.pop(key), atol=1e-2)
+    assert old == new
