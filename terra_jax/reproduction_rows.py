@@ -22,12 +22,12 @@ RATES = {
     "univla": 2e-3,
     "net_only": 1e-3,
     "stage1": 1e-3,
-    "reconstruction": 2e-3,
-    "eat_no_effect": 2e-3,
-    "eat_no_rel": 2e-3,
-    "eat_no_dist": 2e-3,
-    "eat_no_inv": 2e-3,
-    "eat": 2e-3,
+    "reconstruction": 3e-4,
+    "eat_no_effect": 1e-3,
+    "eat_no_rel": 1e-3,
+    "eat_no_dist": 1e-3,
+    "eat_no_inv": 1e-3,
+    "eat": 1e-3,
     "plus": 2e-3,
 }
 
