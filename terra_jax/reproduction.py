@@ -51,7 +51,7 @@ _PAPER = {
     "eat_no_inv": (0.764, 0.700, 0.733, 0.915, 0.784, 0.197, None),
     "eat": (0.723, 0.671, 0.717, 0.909, 0.764, 0.179, 0.806),
 }
-_CLAIMS = [
+CLAIMS = [
     *((f"EAT beats {row} on action NMSE", "eat", row, "action_nmse") for row in ("reconstruction", "lapa", "univla")),
     ("The dynamics component lowers profile NMSE", "stage1", "net_only", "profile_nmse"),
     ("EAT lowers far-quartile transport NMSE", "eat", "reconstruction", "transport_nmse_q4"),
@@ -143,7 +143,7 @@ def _scored(folder: Path, configs: Mapping[str, AnyConfig], grids: bool) -> dict
     for name in tokenizers:
         parts = [work[name], *([work[START]] if configs[name].init_from else [])]
         scored["rows"][name] |= {key: sum(part[key] for part in parts) for key in work[name]}
-    lines = [findings.SCALE, *findings.answers(scored, _CLAIMS), *findings.cautions(scored, tokenizers)]
+    lines = [findings.SCALE, *findings.answers(scored, CLAIMS), *findings.cautions(scored, tokenizers)]
     return with_findings(scored, lines)
 
 

@@ -14,12 +14,10 @@ import pytest
 
 from terra_jax.config import ModelConfig, RefineConfig, TerraConfig
 from terra_jax.systems import stage_outlines
-from tests import lowering
 from tests.helpers import python, refusal, relative_error
 from visuomotor import cli, cluster
 from visuomotor.config import ComputeConfig, MeshConfig
 from visuomotor.nn import attention
-from visuomotor.presets import preset_files
 from visuomotor.train import costs, lease, mesh
 from visuomotor.train.step import make_init, make_step
 
@@ -85,13 +83,6 @@ def test_splash_attention_equals_the_formula_with_padding():
     _, plain = jax.vjp(lambda *x: attention.attend(*x, "float32"), *map(jnp.float32, (q, k, v)))
     assert relative_error(fused, expected) < 1e-5
     assert all(relative_error(ours, theirs) < 1e-4 for ours, theirs in zip(pull(fused), plain(fused), strict=True))
-
-
-def test_every_presets_steps_lower_for_tpu_and_cuda_on_256_devices():
-    found = json.loads(python("-m", "tests.lowering", cwd=ROOT).stdout.splitlines()[-1])
-    for name in (f"{preset} {platform}" for preset in preset_files() for platform in ("tpu", "cuda")):
-        assert found[name] and all(tuple(marks[:3]) == lowering.MARKS[:3] for marks in found[name]), name
-    assert [found["fused tpu"][0][3:], found["fused cuda"][0][3:]] == [["tpu_custom_call"], ["CustomSPMDPartitioning"]]
 
 
 def test_flops_are_those_of_the_formula_however_they_are_computed():

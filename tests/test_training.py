@@ -79,11 +79,13 @@ def test_training_teaches_the_latent_the_action(tmp_path):
         "batch_size": 32,
         "checkpoint_every": 1000,
         "features.backbone": "random",
+        "model.latent_dim": 3,  # In a wide latent, even random weights leave the change readable.
     }
-    config = load_config("terra/debug", settings | {"log_every": 100, "optimizer.learning_rate": 5e-3})
+    config = load_config("terra/debug", settings | {"log_every": 100, "optimizer.learning_rate": 2e-3})
     rows = terra_jax.train(config, data, tmp_path / "run")["rows"]
     assert rows["latent"]["net_nmse"] < rows["untrained"]["net_nmse"] - 0.1
     assert rows["first_frame_and_latent"]["net_nmse"] < rows["first_frame"]["net_nmse"] - 0.3
+    assert rows["latent"]["reconstruction_nmse"] < rows["latent"]["shuffled_reconstruction_nmse"] - 0.3
 
 
 def test_held_out_episodes_reach_neither_training_nor_its_statistics(squares, tmp_path, monkeypatch):
