@@ -41,7 +41,8 @@ def evaluate(
 def evaluate_run(run: Run, sources: Sequence[ClipSource], grids: bool = False) -> dict[str, Any]:
     latest = of_run(run := run.pinned())
     first = next(iter(run.saved_steps()))
-    refined = {"stage1": of_run(run, first)} if first.name == "pretrain" and first != run.latest()[0] else {}
+    was_pretrained = first.name == "pretrain" and (first.steps or latest.config.init_from)
+    refined = {"stage1": of_run(run, first)} if was_pretrained and first != run.latest()[0] else {}
     tokenizers = {"untrained": untrained(latest), **refined, "latent": latest}
     scored, galleries = Scoring(run, sources, tokenizers, grids).results(report.neighbours)
     lines = findings.of_run(scored) + findings.cautions(scored, tokenizers) + list(filter(None, [run.unfinished()]))

@@ -48,7 +48,8 @@ def answers(scored: Scored, claims: Sequence[Claim]) -> list[str]:
         if ours is not None and theirs is not None:
             interval = gain_interval(tables, row, control, metric) if len(tables) > 1 else None
             spread = "; over sources, the gain's 95% interval is {:.3f} to {:.3f}".format(*interval) if interval else ""
-            lines.append(f"{words}: {_verdict(ours, theirs, metric)} ({ours:.3f} against {theirs:.3f}{spread}).")
+            verdict = "unclear" if interval and interval[0] < 0 < interval[1] else _verdict(ours, theirs, metric)
+            lines.append(f"{words}: {verdict} ({ours:.3f} against {theirs:.3f}{spread}).")
     return lines
 
 

@@ -67,10 +67,8 @@ def _data_config(tokenizer: LatentActionTokenizer, data: Paths, overrides: Mappi
 
 def label_column(tokenizer: LatentActionTokenizer, parts: Parts) -> Column:
     """Codes if the tokenizer has them, and otherwise latents."""
-    features, model = (
-        feature_column(parts, tokenizer.extractor, tokenizer.backbone_fingerprint),
-        tokenizer.weights.model,
-    )
+    model = tokenizer.weights.model
+    features = feature_column(parts, tokenizer.extractor, tokenizer.backbone_fingerprint)
     clips = jax.ShapeDtypeStruct((1, model.frames, *features.shape), np.float16)
     value = getattr(jax.eval_shape(model.infer, tokenizer.weights.variables, clips), _kind(tokenizer))
     values = (np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(tokenizer.weights.variables))

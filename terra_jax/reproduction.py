@@ -52,7 +52,10 @@ _PAPER = {
     "eat": (0.723, 0.671, 0.717, 0.909, 0.764, 0.179, 0.806),
 }
 CLAIMS = [
-    *((f"EAT beats {row} on action NMSE", "eat", row, "action_nmse") for row in ("reconstruction", "lapa", "univla")),
+    *(
+        (f"EAT beats {row} on action NMSE", "eat", row, "action_nmse")
+        for row in ("reconstruction", "lapa", "univla", "untrained")
+    ),
     ("The dynamics component lowers profile NMSE", "stage1", "net_only", "profile_nmse"),
     ("EAT lowers far-quartile transport NMSE", "eat", "reconstruction", "transport_nmse_q4"),
     ("EAT lowers the nuisance drop", "eat", "reconstruction", NUISANCE_DROP),
@@ -124,7 +127,9 @@ def _require_actions(paths: Sequence[PathLike], config: AnyConfig, budget: Budge
     if not paths and not budget.episodes:
         raise UserError("With episodes=0 nothing is simulated. Give datasets with --data.")
     by_name = {key: getattr(config.data, key) for key in ("sources", "weights")}
-    own: Any = {key: {name: one for name, one in table.items() if name not in VARIANTS} for key, table in by_name.items()}
+    own: Any = {
+        key: {name: one for name, one in table.items() if name not in VARIANTS} for key, table in by_name.items()
+    }
     for source in open_sources(paths, dataclasses.replace(config.data, **own), config.FRAMES) if paths else ():
         if not source.dataset.action_dim:
             raise UserError(

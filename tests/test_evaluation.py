@@ -8,7 +8,7 @@ import scipy.stats
 from hypothesis import given
 from hypothesis import strategies as st
 
-from terra_jax import aggregate, metrics, protocol, readers, transport
+from terra_jax import aggregate, findings, metrics, protocol, readers, transport
 from terra_jax.scoring import probe_picks
 from tests.helpers import moving_square, write_video
 from tests.properties import quick
@@ -196,3 +196,12 @@ def test_the_distractor_shows_moving_footage(tmp_path):
     own = write_video(tmp_path / "own.mp4", moving_square(0)["observation"]["image"])
     for film in (distractor.load_film(), distractor.load_film(str(own))):
         assert film.shape[1:] == (64, 64, 3) and np.abs(np.diff(film.astype(int), axis=0)).mean() > 1
+
+
+def test_a_gain_whose_interval_holds_zero_is_not_called_one():
+    def verdict(gains):
+        tables = [{"pca": {"a": 0.5}, "x": {"a": 0.5 - gain}} for gain in gains]
+        scored = {"rows": aggregate.macro_average(tables), "sources": [{"rows": table} for table in tables]}
+        return findings.answers(scored, [("Lower", "x", "pca", "a")])[0].split()[1]
+
+    assert [verdict(gains) for gains in ([0.1, 0.2, 0.1], [0.3, -0.1, 0.1], [-0.1, -0.2])] == ["yes", "unclear", "no"]

@@ -18,6 +18,8 @@ class Table:
 
         def cell(name: str, metric: str) -> str:
             value, interval = rows[name].get(metric), (intervals or {}).get(name, {}).get(metric)
+            if isinstance(value, int):
+                return f"{value:,}"
             return (
                 "-" if value is None else f"{value:.3f}" + (" [{:.2f}, {:.2f}]".format(*interval) if interval else "")
             )
