@@ -4,13 +4,10 @@ import json
 import math
 
 import numpy as np
-import pytest
 
 import terra_jax
 from tests.helpers import TINY, snapshot
 from visuomotor import cli
-
-pytest.importorskip("metaworld")
 
 
 def test_the_comparison_runs_and_resumes(squares, tmp_path):
@@ -30,7 +27,9 @@ def test_the_comparison_runs_and_resumes(squares, tmp_path):
     assert f"{rows['plus']['action_nmse']:.3f}" in (tmp_path / "report.html").read_text()
 
     before = snapshot(tmp_path)
-    assert cli.main(command) == 0 and snapshot(tmp_path) == before
+    assert cli.main(command) == 0
+    changed = {path.name for path, content in snapshot(tmp_path).items() if content != before.get(path)}
+    assert changed <= {"report.html"}  # Matplotlib salts the ids in its drawings.
 
     clips, plus = (
         np.random.default_rng(0).integers(0, 256, (2, 5, 8, 8, 3), np.uint8),
