@@ -109,10 +109,13 @@ def load(name: PathLike) -> LatentActionTokenizer:
         run = open_run(folder)
         if note := run.unfinished():
             log.warning(f"{run.path}: {note}")
-        return of_run(run)
-    use_compilation_cache()
-    config, weights, record, ids = read_tokenizer(folder)
-    return LatentActionTokenizer(config, weights, folder / "backbone", record["sources"], ids, record["step"])
+        tokenizer = of_run(run)
+    else:
+        use_compilation_cache()
+        config, weights, record, ids = read_tokenizer(folder)
+        tokenizer = LatentActionTokenizer(config, weights, folder / "backbone", record["sources"], ids, record["step"])
+    _ = tokenizer.extractor  # Read now, so that encoding no longer needs the folder.
+    return tokenizer
 
 
 def of_run(run: Run, span: Span | None = None) -> LatentActionTokenizer:

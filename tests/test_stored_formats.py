@@ -52,3 +52,7 @@ def test_stored_baselines_exports_and_labels(tmp_path, name):
     key = "latents" if name == "plus" else "codes"
     np.testing.assert_allclose(old.pop(key), new.pop(key), atol=1e-2)
     assert old == new
+
+    tokenizer = terra_jax.load(tmp_path / name)
+    shutil.rmtree(tmp_path / name)
+    np.testing.assert_allclose(tokenizer.encode(expected["clips"]), expected[name], atol=1e-2)
