@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PEERS := .venv-parity/bin
-SOURCES := visuomotor terra_jax configs launch tests benchmarks setup.py
+SOURCES := visuomotor terra_jax uvt_jax configs launch tests benchmarks setup.py
 
 .PHONY: install demo test test-slow test-pod lint parity lock sample
 .DELETE_ON_ERROR:
@@ -26,10 +26,10 @@ lint: .venv/dev.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-parity: .venv-parity/parity.installed .venv-lerobot/lerobot.installed
+parity: .venv-parity/parity.installed .venv-lerobot/lerobot.installed .venv-openpi/openpi.installed
 	$(PEERS)/pytest tests/parity
 
-bench-loader bench-features: bench-%: .venv-parity/parity.installed
+bench-loader bench-features bench-policy: bench-%: .venv-parity/parity.installed
 	$(PEERS)/python -m benchmarks.$*
 
 bench-lerobot: .venv/dev.installed .venv-lerobot/lerobot.installed
@@ -53,9 +53,10 @@ endef
 
 .PRECIOUS: .venv/%.installed
 
-# PyTorch's dependencies differ between its CPU and CUDA builds, so pip resolves them.
+# PyTorch's dependencies differ between its CPU and CUDA builds, so pip resolves them. Of LIBERO, only the task
+# lists and initial states are used, which need no dependency of its own.
 .venv-parity/parity.installed: requirements/parity.txt setup.py
-	$(call install_lock)
+	$(call install_lock,hf-libero==0.1.6)
 	$(PEERS)/pip install --quiet --constraint $< torch==2.13.0
 
 # Only what lerobot's dataset classes import; torchcodec also needs FFmpeg's shared libraries. lerobot 0.4.4 reads
@@ -64,6 +65,12 @@ endef
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --no-deps --no-compile --requirement $< lerobot==0.4.4
 	$(@D)/bin/pip install --quiet --no-deps --no-compile --requirement $(word 2,$^) --upgrade --target $(@D)/v2
+	@touch $@
+
+# The released client needs NumPy 1.
+.venv-openpi/openpi.installed: requirements/openpi.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-deps --no-compile --requirement $<
 	@touch $@
 
 # Needs uv. Delete a lock first to upgrade it.
@@ -76,6 +83,7 @@ lock:
 	$(COMPILE) --constraint requirements/dev.txt --extra s3 --output-file requirements/runtime.txt
 	$(COMPILE) --constraint requirements/runtime.txt --extra parity --output-file requirements/parity.txt
 	printf '%s\n' $(LEROBOT_IMPORTS) | $(RESOLVE) - --output-file requirements/lerobot.txt
+	printf '%s\n' openpi-client typing-extensions | $(RESOLVE) - --output-file requirements/openpi.txt
 
 # Records the demo's sample again. Needs OpenGL.
 sample: .venv/dev.installed

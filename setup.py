@@ -2,13 +2,13 @@ from pathlib import Path
 
 from setuptools import find_packages, setup
 
-CODE = find_packages(include=["visuomotor*", "terra_jax*"])
+CODE = find_packages(include=["visuomotor*", "terra_jax*", "uvt_jax*"])
 # configs/ and launch/ install under names of our own, so that they cannot shadow a user's packages.
 PRESETS = ["visuomotor_configs", *(f"visuomotor_configs.{name}" for name in find_packages("configs"))]
 
 setup(
     name="visuomotor",
-    version="0.3.0",
+    version="0.4.0",
     description="A JAX stack for pretraining robot models on RLDS, LeRobot and video, read in place",
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
@@ -20,6 +20,7 @@ setup(
         "visuomotor": ["py.typed", "report/*.html", "sim/sample/*"],
         "visuomotor_launch": ["*.sh", "Dockerfile"],
         "terra_jax": ["py.typed"],
+        "uvt_jax": ["py.typed"],
     },
     install_requires=[
         "array-record>=0.8",
@@ -40,14 +41,17 @@ setup(
         "joblib>=1.4",
         "matplotlib>=3.9",
         "ml-collections>=1.1",
+        "msgpack>=1.0",
         "numpy>=2.0",
         "opencv-python-headless>=4.10",
         "optax>=0.2.6",
         "orbax-checkpoint>=0.12",
+        "pillow>=10",
         "protobuf>=5",
         "pyarrow>=18",
         "pydantic>=2.12",
         "safetensors>=0.6",
+        "scikit-learn>=1.5",
         "scipy>=1.13",
         "simplejpeg>=1.8",
         "tensorboardX>=2.6.4",
@@ -55,6 +59,7 @@ setup(
         "tokenizers>=0.22,<1",  # Version 1 has another API, which transformers does not support.
         "tqdm>=4.66",
         "universal-pathlib>=0.3.4",
+        "websockets>=15",
     ],
     extras_require={
         "cuda": ["jax[cuda13]"],
@@ -62,15 +67,32 @@ setup(
         "sim": ["metaworld>=3.1.2,<4"],
         "tpu": ["jax[tpu]"],
         "wandb": ["wandb>=0.22"],
-        "test": ["gcp-storage-emulator", "hypothesis", "pillow", "pytest", "pytest-xdist", "wandb>=0.22"],
+        "test": ["gcp-storage-emulator", "hypothesis", "pytest", "pytest-xdist", "wandb>=0.22"],
         "lint": ["import-linter", "mypy", "ruff"],
-        "parity": ["pillow", "pytest", "tensorflow-cpu", "transformers"],
+        "parity": ["pytest", "tensorflow-cpu", "transformers"],
     },
     entry_points={
         "console_scripts": ["visuomotor = visuomotor.cli:main"],
         "visuomotor.presets": ["builtin = visuomotor_configs"],
-        "visuomotor.systems": ["terra = terra_jax", "lapa = terra_jax", "univla = terra_jax"],
+        "visuomotor.systems": [
+            "terra = terra_jax",
+            "lapa = terra_jax",
+            "univla = terra_jax",
+            "policy = visuomotor.policy",
+            "uvt_vae = uvt_jax",
+        ],
+        "visuomotor.targets": [
+            "actions = visuomotor.policy.labels:ACTIONS",
+            "aux_codes = visuomotor.policy.labels:AUXILIARY_CODES",
+            "aux_latent = visuomotor.policy.labels:AUXILIARY_LATENT",
+            "terra = terra_jax.policy:KIND",
+            "uvt = uvt_jax.labelling:KIND",
+        ],
         "visuomotor.importers": ["univla = terra_jax.baselines.univla_import:import_univla"],
-        "visuomotor.reproductions": ["terra = terra_jax.reproduction:reproduce"],
+        "visuomotor.reproductions": [
+            "terra = terra_jax.reproduction:reproduce",
+            "uvt = uvt_jax.reproduction:with_regression",
+            "uvt_flow = uvt_jax.reproduction:with_flow",
+        ],
     },
 )

@@ -4,24 +4,47 @@ Needs only jax, flax, optax, orbax and chex. Run `python -m benchmarks.accelerat
 """
 
 import argparse
+import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
 
 from benchmarks.timing import emit, seconds
 from terra_jax.config import ModelConfig, TerraConfig
 from terra_jax.systems import stage_outlines
-from visuomotor.backbones.dinov2 import Dinov2, Dinov2Shape
 from visuomotor.backbones.extractor import FeatureExtractor
+from visuomotor.backbones.tower import TowerShape, VisionTower
+from visuomotor.backbones.vlm import VlmShape
+from visuomotor.config import ComputeConfig, TrainConfig
+from visuomotor.nn import lora
 from visuomotor.nn.precision import resolve_dtype
 from visuomotor.nn.transformer import BlockShape
+from visuomotor.policy.config import BackboneConfig, HeadConfig, PolicyConfig, Sizes, without_recomputing
+from visuomotor.policy.model import build_model, joined
+from visuomotor.policy.targets import Actions
 from visuomotor.train import costs
 from visuomotor.train.mesh import batch_sharding, make_mesh
+from visuomotor.train.outline import Outline
 
-PAPER = TerraConfig(), Dinov2Shape(768, 12, BlockShape(12, 3072, layer_scale=True), registers=4, antialias=True)
-TINY = TerraConfig(batch_size=8, model=ModelConfig(32, 2, 1, 1)), Dinov2Shape(32, 1, BlockShape(2, 64))
+PAPER = (
+    TerraConfig(),
+    TowerShape(768, 12, BlockShape(12, 3072, layer_scale=True), registers=4, resampling="antialiased"),
+)
+TINY = TerraConfig(batch_size=8, model=ModelConfig(32, 2, 1, 1)), TowerShape(32, 1, BlockShape(2, 64))
+_SIGLIP = TowerShape(768, 12, BlockShape(12, 3072, "gelu_tanh"), 0, 16, 32, "nearest", class_token=False)
+_LLAMA = BlockShape(
+    9, 1536, "silu", True, rms_norm=True, head_dim=64, key_heads=3, rotary_base=1e5, qkv_bias=False, bias=False
+)
+ADAPTER = PolicyConfig(compute=ComputeConfig(remat=True, scan=True)), VlmShape(_SIGLIP, 4, 0, 49280, 576, 30, _LLAMA)
+TINY_ADAPTER = (
+    PolicyConfig(
+        batch_size=8, backbone=BackboneConfig(image_size=32, lora_rank=2), head=HeadConfig(width=16, layers=1)
+    ),
+    VlmShape(TINY[1], 2, 0, 8, 16, 1, dataclasses.replace(_LLAMA, mlp_width=16, head_dim=2)),
+)
 
 
 def peak_flops() -> float:
@@ -30,18 +53,19 @@ def peak_flops() -> float:
     return max(costs.measured_flops(dtype, side, 10) for dtype in ("float32", "bfloat16")) * jax.device_count()
 
 
-class TerraStep:
-    """One stage's real training step, on a random batch."""
+class Step:
+    """A stage's real training step, on a random batch."""
 
-    def __init__(self, config: TerraConfig, channels: int, stage: str) -> None:
-        size, mesh = config.batch_size, make_mesh(config.mesh, config.batch_size)
-        [outline] = [one for one in stage_outlines(config, channels, sources=1) if one.name == stage]
-        clips = np.random.default_rng(0).normal(size=(2, *outline.batch["features"].shape)).astype(np.float16)
-        batch = {"features": clips[0], "augmented": clips[1], "source": np.zeros(size, int), "episode": np.arange(size)}
-        self.batch, self.key = jax.device_put(batch, batch_sharding(mesh)), jax.random.key(0)
+    def __init__(self, outline: Outline, config: TrainConfig) -> None:
+        mesh, rng = make_mesh(config.mesh, config.batch_size), np.random.default_rng(0)
         self.init, self.step, _, _ = program = outline.program(mesh)
-        self.batch = {name: self.batch[name] for name in program.batch}
-        self.flops = costs.product_flops(costs.needed(program.trace().jaxpr))
+        batch = {
+            name: rng.normal(size=x.shape).astype(x.dtype) if x.dtype.kind == "f" else np.ones(x.shape, x.dtype)
+            for name, x in outline.batch.items()
+        }
+        batch |= {"source": np.zeros(config.batch_size, int), "episode": np.arange(config.batch_size)}
+        self.batch = jax.device_put({name: batch[name] for name in outline.batch}, batch_sharding(mesh))
+        self.key, self.flops = jax.random.key(0), costs.product_flops(costs.needed(program.trace().jaxpr))
 
     def time(self, peak: float, repeats: int) -> dict[str, float]:
         train, steps = self.init(self.key), 1 if jax.default_backend() == "cpu" else 20
@@ -57,21 +81,44 @@ class TerraStep:
         return {"seconds_per_step": each, "gflop_per_step": self.flops / 1e9, "share_of_peak": self.flops / each / peak}
 
 
+def terra_step(config: TerraConfig, channels: int, stage: str) -> Step:
+    [outline] = [one for one in stage_outlines(config, channels, sources=1) if one.name == stage]
+    return Step(outline, config)
+
+
 def time_terra(config: TerraConfig, channels: int, peak: float, repeats: int) -> dict[str, Any]:
-    pretrain, refine = (TerraStep(config, channels, stage).time(peak, repeats) for stage in ("pretrain", "refine"))
+    pretrain, refine = (terra_step(config, channels, stage).time(peak, repeats) for stage in ("pretrain", "refine"))
     total = config.steps * pretrain["seconds_per_step"] + config.refine_steps * refine["seconds_per_step"]
     return {"pretrain": pretrain, "refine": refine, "schedule_minutes": total / 60}
 
 
-def time_dinov2(shape: Dinov2Shape, peak: float, repeats: int) -> dict[str, float]:
+def time_dinov2(shape: TowerShape, peak: float, repeats: int) -> dict[str, float]:
     count = 8 if jax.default_backend() == "cpu" else 2048
     frames = np.random.default_rng(0).integers(0, 256, (count, 224, 224, 3), np.uint8)
     pixels = jnp.zeros((1, 224, 224, 3))
-    variables = jax.jit(Dinov2(shape).init)(jax.random.key(0), pixels)
+    variables = jax.jit(VisionTower(shape).init)(jax.random.key(0), pixels)
     extractor = FeatureExtractor(shape, variables["params"], size=224, grid=4)
     rate = count / seconds(lambda: extractor(frames), repeats)
-    flops = costs.product_flops(costs.needed(jax.make_jaxpr(Dinov2(shape).apply)(variables, pixels)))
+    flops = costs.product_flops(costs.needed(jax.make_jaxpr(VisionTower(shape).apply)(variables, pixels)))
     return {"images_per_second": rate, "share_of_peak": rate * flops / peak}
+
+
+def time_policy(config: PolicyConfig, vlm: VlmShape, peak: float, repeats: int) -> dict[str, Any]:
+    """uvt/adapter's LoRA step, and its latency for one observation with two cameras."""
+    size = config.backbone.image_size
+    text = 3 + 2 * (3 + (size // vlm.token_side) ** 2) + config.backbone.text_tokens
+    model = build_model(config, Sizes(config.horizon, 7, 8, 2, (size, size, 3), text), Actions, vlm)
+    config = dataclasses.replace(config, batch_size=max(config.batch_size, jax.device_count()))
+    step = Step(model.outline(config), config)
+    trained = step.init(step.key)
+    variables = jax.device_put(lora.merged(flatten_dict(joined(trained.params, trained.state))), jax.local_devices()[0])
+    variables, act = (
+        unflatten_dict(variables),
+        jax.jit(build_model(without_recomputing(config), model.target.sizes, Actions, vlm).act),
+    )
+    observation = {name: np.ones(x.shape, x.dtype) for name, x in model.observation_shapes(1).items()}
+    latency = seconds(lambda: np.asarray(act(variables, observation)), repeats)
+    return step.time(peak, repeats) | {"latency_seconds": latency}
 
 
 def main() -> None:
@@ -82,9 +129,13 @@ def main() -> None:
     (config, backbone), peak = TINY if arguments.tiny else PAPER, peak_flops()
     terra = time_terra(config, backbone.width, peak, arguments.repeats)
     dinov2 = time_dinov2(backbone, peak, arguments.repeats)
-    shares = [part["share_of_peak"] for part in (terra["pretrain"], terra["refine"], dinov2)]
+    policy = time_policy(*TINY_ADAPTER if arguments.tiny else ADAPTER, peak, arguments.repeats)
+    shares = [part["share_of_peak"] for part in (terra["pretrain"], terra["refine"], dinov2, policy)]
     device = {"device": jax.devices()[0].device_kind, "devices": jax.device_count(), "dtype": resolve_dtype("auto")}
-    emit(device | {"peak_gflops": peak / 1e9, "terra": terra, "dinov2_base": dinov2, "ratio": min(shares)})
+    emit(
+        device
+        | {"peak_gflops": peak / 1e9, "terra": terra, "dinov2_base": dinov2, "policy": policy, "ratio": min(shares)}
+    )
 
 
 if __name__ == "__main__":

@@ -17,16 +17,31 @@ FRAMES = {112: 128, 224: 32}
 def ours(frames: np.ndarray) -> dict[str, Any]:
     import jax
 
-    from benchmarks.accelerator import peak_flops, product_flops
-    from visuomotor.backbones.dinov2 import Dinov2
+    from benchmarks.accelerator import peak_flops
     from visuomotor.backbones.dinov2_import import load_dinov2
     from visuomotor.backbones.extractor import FeatureExtractor
+    from visuomotor.backbones.tower import VisionTower
+    from visuomotor.train import costs
 
     shape, params = load_dinov2(MODEL)
     extractor = FeatureExtractor(shape, params, frames.shape[1], grid=4)
     rate = len(frames) / seconds(lambda: extractor(frames), 5)
-    flops = product_flops(Dinov2(shape).apply, {"params": params}, jax.numpy.float32(frames[:1]))
+    flops = costs.product_flops(
+        costs.needed(jax.make_jaxpr(VisionTower(shape).apply)({"params": params}, np.float32(frames[:1])))
+    )
     return {"images_per_second": rate, "dtype": extractor.dtype, "images_per_second_at_peak": peak_flops() / flops}
+
+
+def native_dtypes() -> list[Any]:
+    """PyTorch's, without those that this processor emulates, which would take hours."""
+    import torch
+
+    def product_seconds(dtype: Any) -> float:
+        x = torch.ones(512, 512, dtype=dtype)
+        return seconds(lambda: torch.nn.functional.linear(x, x), 3)
+
+    dtypes = torch.float32, torch.bfloat16, torch.float16
+    return [dtype for dtype in dtypes if product_seconds(dtype) < 2 * product_seconds(torch.float32)]
 
 
 def peer(frames: np.ndarray) -> dict[str, Any]:
@@ -42,16 +57,11 @@ def peer(frames: np.ndarray) -> dict[str, Any]:
             patches = model(pixels).last_hidden_state[:, 1:].mT.unflatten(2, (frames.shape[1] // 14, -1))
             torch.nn.functional.adaptive_avg_pool2d(patches, 4).half().numpy()
 
-    def product_seconds(dtype: Any) -> float:
-        x = torch.ones(512, 512, dtype=dtype)
-        return seconds(lambda: torch.nn.functional.linear(x, x), 3)
-
     rates = {}
-    for dtype in (torch.float32, torch.bfloat16, torch.float16):
-        if product_seconds(dtype) < 2 * product_seconds(torch.float32):  # An emulated dtype would take hours.
-            model = transformers.AutoModel.from_pretrained(MODEL, dtype=dtype, attn_implementation="sdpa").eval()
-            for size in (2, 4, 8, 16):
-                rates[str(dtype), size] = len(frames) / seconds(functools.partial(extract, model, size), 3)
+    for dtype in native_dtypes():
+        model = transformers.AutoModel.from_pretrained(MODEL, dtype=dtype, attn_implementation="sdpa").eval()
+        for size in (2, 4, 8, 16):
+            rates[str(dtype), size] = len(frames) / seconds(functools.partial(extract, model, size), 3)
     best = max(rates, key=rates.__getitem__)
     return {"images_per_second": rates[best], "dtype": best[0], "batch_size": best[1]}
 
@@ -64,7 +74,7 @@ def main() -> None:
     data = arguments.data or default_data()
     if arguments.only:
         dataset, size = visuomotor.open_dataset(data), int(arguments.only[1])
-        frames = dataset[0].read_frames(dataset.camera, np.arange(FRAMES[size]) % len(dataset[0]))
+        frames = dataset[0].frames(dataset.camera, np.arange(FRAMES[size]) % len(dataset[0]))
         emit(
             {"ours": ours, "peer": peer}[arguments.only[0]](np.stack([images.resize(frame, size) for frame in frames]))
         )

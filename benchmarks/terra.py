@@ -7,7 +7,7 @@ from pathlib import Path
 
 import terra_jax
 import visuomotor
-from benchmarks.accelerator import PAPER, TerraStep, peak_flops
+from benchmarks.accelerator import PAPER, peak_flops, terra_step
 from benchmarks.timing import default_data, emit
 from visuomotor.backbones.dinov2_import import write_random_dinov2
 from visuomotor.train.metrics import read_metrics
@@ -41,7 +41,7 @@ def main() -> None:
         timed = [row for row in rows if row["stage"] == stage][UNTIMED_STEPS:]
         rate, flops = (
             statistics.median(row["steps_per_second"] for row in timed),
-            TerraStep(config, backbone.width, stage).flops,
+            terra_step(config, backbone.width, stage).flops,
         )
         stages[stage] = {
             "seconds_per_step": 1 / rate,

@@ -15,12 +15,13 @@ from terra_jax.scoring import Scoring
 from terra_jax.systems import read_config
 from visuomotor import cluster, hosts
 from visuomotor.data.clips import ClipSource
-from visuomotor.data.sources import Paths, reopen_sources
+from visuomotor.data.sources import Paths
 from visuomotor.errors import UserError
 from visuomotor.files import write_json
 from visuomotor.report.page import Picture
 from visuomotor.storage import PathLike, any_path
-from visuomotor.train.run_folder import Run, open_run
+from visuomotor.train import reopening
+from visuomotor.train.run_folder import Run
 
 FORMAT_VERSION = 1
 _HEADLINES = [*READER_METRICS[:2], "profile_nmse", *TRANSPORT_METRICS[::3], NUISANCE_DROP]
@@ -34,7 +35,9 @@ def evaluate(
 ) -> dict[str, Any]:
     """Evaluates a run's latest weights and returns what eval.json holds. Give `data` if the datasets have moved."""
     with cluster.together(any_path(workdir)):
-        (run := _opened(workdir, overrides)).latest()  # Says so if the run has not got far enough.
+        (
+            run := reopening.opened_with(workdir, overrides, EVALUATION_KEYS)
+        ).latest()  # Says so if the run has not got far enough.
         return evaluate_run(run, sources_of(run, data), grids)
 
 
@@ -66,7 +69,7 @@ def compare(
     """
     names = [names] if isinstance(names, str | os.PathLike) else names
     with cluster.together(any_path(names[0])):
-        run, folder = _opened(names[0], overrides).pinned(), any_path(output or names[0])
+        run, folder = reopening.opened_with(names[0], overrides, EVALUATION_KEYS).pinned(), any_path(output or names[0])
         tokenizers = dict(zip(_row_names(names), map(load, names), strict=True))
         sources = sources_of(run, data)
         scored, _ = Scoring(run, sources, tokenizers, grids).results()
@@ -78,25 +81,13 @@ def compare(
         return results
 
 
-def _opened(workdir: PathLike, overrides: Overrides) -> Run:
-    """With other settings for this evaluation alone."""
-    if others := [key for key in overrides or {} if key not in EVALUATION_KEYS]:
-        raise UserError(f"An evaluation cannot change '{others[0]}'. It takes: {', '.join(EVALUATION_KEYS)}.")
-    run = open_run(workdir)
-    return dataclasses.replace(run, record=run.record | {"config": run.record["config"] | dict(overrides or {})})
-
-
 def untrained(tokenizer: LatentActionTokenizer) -> LatentActionTokenizer:
     return dataclasses.replace(tokenizer, weights=tokenizer.weights.untrained(tokenizer.config.seed))
 
 
 def sources_of(run: Run, data: Paths | None = None) -> list[ClipSource]:
     config = read_config(run.record["config"])
-    paths, names = ([source[key] for source in run.record["data"]] for key in ("path", "name"))
-    try:
-        return reopen_sources(data or paths, run.record["inputs"]["data"], names, config.data, config.FRAMES)
-    except UserError as error:
-        raise UserError(f"{error} If the run's data has moved, give it with --data, in the same order.") from error
+    return reopening.sources_of(run, config.data, config.FRAMES, data)
 
 
 def with_findings(scored: Mapping[str, Any], lines: Sequence[str]) -> dict[str, Any]:

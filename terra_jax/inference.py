@@ -6,6 +6,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 from jaxtyping import Float32, Int32, UInt8, UInt64
 
@@ -19,6 +20,7 @@ from visuomotor.backbones.extractor import FeatureExtractor
 from visuomotor.backbones.features import load_extractor
 from visuomotor.data import images
 from visuomotor.errors import UserError
+from visuomotor.files import digest
 from visuomotor.storage import PathLike, any_path
 from visuomotor.train.compilation import use_compilation_cache
 from visuomotor.train.run_folder import Run, Span, find_trained, open_run
@@ -58,6 +60,18 @@ class LatentActionTokenizer:
     @functools.cached_property
     def backbone_fingerprint(self) -> str:
         return hub.fingerprint(hub.local_model(self.backbone))
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        values = (np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(self.weights.variables))
+        return digest(self.config.system, self.config.model.heads, *values)
+
+    @functools.cached_property
+    def label_shape(self) -> tuple[int, ...]:
+        """Of one clip's codes if it has them, and otherwise of its latents."""
+        clips = jax.ShapeDtypeStruct((1, self.frames, *self.extractor.feature_shape), np.float16)
+        encoding = jax.eval_shape(self.weights.model.infer, self.weights.variables, clips)
+        return (encoding.codes if self.codebook_size else encoding.latents).shape[1:]
 
     def encode(self, clips: Clips) -> Float32[np.ndarray, "clips tokens dim"]:
         """The latent action of each RGB clip, of any size, after the same preprocessing as in training."""
@@ -116,6 +130,10 @@ def load(name: PathLike) -> LatentActionTokenizer:
         tokenizer = LatentActionTokenizer(config, weights, folder / "backbone", record["sources"], ids, record["step"])
     _ = tokenizer.extractor  # Read now, so that encoding no longer needs the folder.
     return tokenizer
+
+
+def export_tokenizer(name: PathLike, folder: PathLike) -> Path:
+    return load(name).export(folder)
 
 
 def of_run(run: Run, span: Span | None = None) -> LatentActionTokenizer:

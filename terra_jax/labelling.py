@@ -1,11 +1,11 @@
 """Latent actions for every step of a dataset."""
 
+import dataclasses
 import functools
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 from jaxtyping import Int
 
@@ -13,11 +13,10 @@ from terra_jax.inference import LatentActionTokenizer, load
 from visuomotor import cluster, hosts
 from visuomotor.backbones.features import clean_features, feature_column
 from visuomotor.config import DataConfig, DataOnly, SourceChoices, SourceConfig
-from visuomotor.data import budget, labels
+from visuomotor.data import labels
 from visuomotor.data.columns import Column, Parts
 from visuomotor.data.sources import Paths, find_candidates
 from visuomotor.errors import UserError
-from visuomotor.files import digest
 from visuomotor.progress import progress
 from visuomotor.settings import stated, unflatten, validate
 from visuomotor.storage import PathLike, any_path
@@ -67,33 +66,29 @@ def _data_config(tokenizer: LatentActionTokenizer, data: Paths, overrides: Mappi
 
 def label_column(tokenizer: LatentActionTokenizer, parts: Parts) -> Column:
     """Codes if the tokenizer has them, and otherwise latents."""
-    model = tokenizer.weights.model
     features = feature_column(parts, tokenizer.extractor, tokenizer.backbone_fingerprint)
-    clips = jax.ShapeDtypeStruct((1, model.frames, *features.shape), np.float16)
-    value = getattr(jax.eval_shape(model.infer, tokenizer.weights.variables, clips), _kind(tokenizer))
-    values = (np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(tokenizer.weights.variables))
-    recipe = {
-        "features": features.recipe,
-        "tokenizer": digest(tokenizer.config.system, tokenizer.config.model.heads, *values),
-        "gap": parts.source.span,
-    }
-    return Column(parts, recipe, value.shape[1:], value.dtype.name)
+    recipe = {"features": features.recipe, "tokenizer": tokenizer.fingerprint, "gap": parts.source.span}
+    return Column(parts, recipe, tokenizer.label_shape, "int32" if tokenizer.codebook_size else "float32")
+
+
+def built_labels(tokenizer: LatentActionTokenizer, parts: Parts) -> Column:
+    build_labels(tokenizer, column := label_column(tokenizer, parts))
+    return column
 
 
 def build_labels(tokenizer: LatentActionTokenizer, column: Column) -> None:
     """Each frame goes through the backbone once, or not at all if a feature column has it."""
     parts, extractor = column.parts, tokenizer.extractor
-    features = clean_features(feature_column(parts, extractor, tokenizer.backbone_fingerprint), extractor)
+    stride = tokenizer.strides.get(parts.source.dataset.name, tokenizer.config.data.stride)
+    layouts = parts, Parts(dataclasses.replace(parts.source, stride=stride), parts.episodes)
+    known = [feature_column(layout, extractor, tokenizer.backbone_fingerprint) for layout in layouts]
+    features = clean_features(min(known, key=lambda one: len(one.missing_parts())), extractor)
 
     def compute(episodes: Int[np.ndarray, " episodes"]) -> Iterator[np.ndarray]:
         for clips in labels.clips_at_each_step(parts.source, episodes, features(episodes)):
             yield getattr(tokenizer.weights.encode(clips), _kind(tokenizer))
 
-    missing = hosts.first(column.missing_parts)
-    steps = int(parts.steps[missing].sum())
-    budget.require_room(column.folder, steps * column.row.itemsize, steps, "label fewer datasets")
-    column.build(compute, f"Labels of {parts.source.dataset.name}", missing=hosts.mine(missing))
-    hosts.barrier()
+    labels.build_together(column, compute, f"Labels of {parts.source.dataset.name}")
 
 
 def _kind(tokenizer: LatentActionTokenizer) -> str:

@@ -16,7 +16,7 @@ from terra_jax.metrics import Rows, Scores
 from terra_jax.readers import Matrix, Readers, fit_pca, nmse, reader_scale
 from terra_jax.transport import Features, fit_descriptor, reconstruction_scores, transport_scores
 from terra_jax.weights import Weights
-from visuomotor.backbones.dinov2 import pooling_weights
+from visuomotor.backbones.tower import pooling_weights
 
 CONTROL_GRID = 4  # The controls and the transport reader see finer features pooled to this.
 

@@ -11,10 +11,9 @@ from terra_jax.interface import Encoding
 from terra_jax.metrics import DIMENSION_PREFIX, READER_METRICS, RECONSTRUCTION, TRANSPORT_METRICS, Rows
 from terra_jax.transport import unit_rows
 from visuomotor.data.clips import ClipSource, Picks, read_clips
+from visuomotor.report import run as run_report
 from visuomotor.report.page import Picture, Plot, Section, filmstrip, plots, write_page
 from visuomotor.report.table import Table
-from visuomotor.settings import flatten
-from visuomotor.train.metrics import read_metrics
 from visuomotor.train.run_folder import Run
 
 _EXAMPLES = 4
@@ -43,19 +42,23 @@ _LATENTS = (
     "Reconstruction is the decoder's squared error on held-out increments, over that of copying the first frame. If "
     "another episode's latent, `shuffled`, does as well, the decoder ignores the latent."
 )
+_CURVES = {
+    "Self-reconstruction": ["self"],
+    "EAT terms": ["effect", "relation", "distribution", "invariance", "contrast"],
+    "Codebook": [metrics.CODE_PERPLEXITY, metrics.CODES_USED],
+}
 _LATENT_METRICS = RECONSTRUCTION, metrics.SHUFFLED, metrics.EFFECTIVE_RANK, metrics.CODES_USED, metrics.CODE_PERPLEXITY
 
 
 def write_report(run: Run, results: dict[str, Any], gallery: Sequence[list[Picture]]) -> None:
     pairs = "Each held-out clip on the left, with the clip of another episode whose latent is nearest to its own."
-    settings = Table(["key", "value"], [[key, repr(value)] for key, value in flatten(run.record["config"])])
     sections = [
         _summary(results, f"Step {results['step']:,}. {_OWN_ROWS}"),
         *_score_sections(results),
-        Section("Training", _curves(run)),
+        run_report.training(run, _CURVES),
         Section("Clips that share a latent", [pairs, *gallery]),
         *_source_sections(results),
-        Section("Settings", [settings]),
+        run_report.settings(run),
     ]
     write_page(run.path / "report.html", f"Tokenizer {run.path.name} ({run.record['config']['system']})", sections)
 
@@ -132,19 +135,3 @@ def neighbours(sources: Sequence[ClipSource], picks: Picks, encodings: Mapping[s
         similarity = np.where(picks.episode != picks.episode[clip], directions @ directions[clip], -np.inf)
         pairs.append([picture(clip, ""), picture(int(similarity.argmax()), f" (cosine {similarity.max():.2f})")])
     return pairs
-
-
-def _curves(run: Run) -> list[Picture | str]:
-    rows = read_metrics(run.path)
-
-    def lines(*names: str) -> dict[str, tuple[list[float], list[float]]]:
-        logged = {name: [row for row in rows if name in row] for name in names}
-        return {name: ([r["step"] for r in some], [r[name] for r in some]) for name, some in logged.items() if some}
-
-    panels = [
-        Plot("Self-reconstruction", "step", lines("self")),
-        Plot("EAT terms", "step", lines("effect", "relation", "distribution", "invariance", "contrast")),
-        Plot("Codebook", "step", lines(metrics.CODE_PERPLEXITY, metrics.CODES_USED)),
-    ]
-    drawn = [panel for panel in panels if panel.lines]
-    return [plots(drawn, "On the training batch of each logged step.") if drawn else "No steps were logged."]

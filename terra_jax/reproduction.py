@@ -18,16 +18,15 @@ from terra_jax.training import outlines, trained
 from visuomotor import cluster, hosts
 from visuomotor.data.sources import Paths, open_sources
 from visuomotor.errors import UserError
-from visuomotor.files import cache_root, claimed, digest, local_cache, read_json, write_json
+from visuomotor.files import write_json
 from visuomotor.report.page import Section
 from visuomotor.report.table import Table
-from visuomotor.settings import validate
+from visuomotor.reproducing import claim, recorded, take_settings
 from visuomotor.sim.recording import Recording
-from visuomotor.storage import PathLike, any_path, is_remote, list_folder
+from visuomotor.storage import PathLike, any_path
 from visuomotor.train import costs
 from visuomotor.train.mesh import abstract_mesh
 from visuomotor.train.run_folder import open_run
-from visuomotor.train.workdir import require_same
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +38,6 @@ VARIANTS = {
     "metaworld_wrist": Recording(("reach", "pick-place", "drawer-open"), camera="behindGripper", zoom=1.0, seed=13),
 }
 _STEPS_PER_EPISODE = 80
-_OUTPUTS = ("results.json", "comparison.json", "report.html", "runs")
 
 _PAPER_METRICS = (*READER_METRICS, NUISANCE_DROP, TRANSPORT_METRICS[-1])
 _PAPER = {
@@ -72,12 +70,12 @@ def reproduce(
 ) -> dict[str, Any]:
     """Trains every row, scores them side by side, and returns what comparison.json holds. Called again, it resumes."""
     folder, settings = any_path(workdir), dict(overrides or {})
-    budget = validate(Budget, {f.name: settings.pop(f.name) for f in dataclasses.fields(Budget) if f.name in settings})
+    budget = take_settings(Budget, settings)
     configs = row_configs(budget, seed, folder / "runs", settings)
     given = [data] if isinstance(data, str | os.PathLike) else list(data)
     with cluster.together(folder):
         _require_actions(given, next(iter(configs.values())), budget)
-        hosts.first(lambda: _claim(folder, {"seed": seed, "steps": budget.steps, "refine_steps": budget.refine_steps}))
+        hosts.first(lambda: claim(folder, {"seed": seed, "steps": budget.steps, "refine_steps": budget.refine_steps}))
         paths = [*simulated_sources(budget.episodes), *given]
         for name, config in configs.items():
             log.info(f"Row {name}")
@@ -96,31 +94,13 @@ def reproduce(
         return results
 
 
-def _claim(folder: Path, fixed: dict[str, int]) -> None:
-    """The budget cannot grow in place, since rows that have branched would not follow their first stage."""
-    if (record := folder / "reproduction.json").exists() and list_folder(folder / "runs")[1]:
-        require_same(folder, read_json(record), fixed, may_differ=["format_version"])
-    elif taken := [name for name in _OUTPUTS if not record.exists() and (folder / name).exists()]:
-        raise UserError(
-            f"{folder} is not a comparison's folder, yet it has {', '.join(taken)}. Choose another workdir."
-        )
-    write_json(record, {"format_version": 1} | fixed)
-
-
 def simulated_sources(episodes: int) -> list[Path]:
-    """Recorded once into the cache, with this many episodes of each task."""
-    if episodes and hosts.group.count > 1 and is_remote(cache_root()):
-        raise UserError("Hosts cannot share a recording through a bucket. Use one host, or set --config.episodes=0.")
-    paths = []
-    for name, variant in VARIANTS.items() if episodes else ():
-        recording = dataclasses.replace(variant, episodes=episodes, max_steps=_STEPS_PER_EPISODE)
-        paths.append(path := local_cache() / "recordings" / digest(dataclasses.asdict(recording)) / name)
-        with claimed(path):
-            if not list_folder(path)[1]:
-                from visuomotor.sim.metaworld import record
-
-                record(path, recording)
-    return paths
+    """With this many episodes of each task."""
+    variants = VARIANTS.items() if episodes else ()
+    return [
+        recorded(name, dataclasses.replace(one, episodes=episodes, max_steps=_STEPS_PER_EPISODE))
+        for name, one in variants
+    ]
 
 
 def _require_actions(paths: Sequence[PathLike], config: AnyConfig, budget: Budget) -> None:

@@ -28,7 +28,7 @@ from visuomotor.data.distractor import load_film
 from visuomotor.data.sampling import clip_pools
 from visuomotor.data.sources import Paths, open_sources
 from visuomotor.errors import UserError
-from visuomotor.presets import load_config
+from visuomotor.presets import read_settings
 from visuomotor.settings import differences
 from visuomotor.storage import PathLike, any_path
 from visuomotor.train.compilation import use_compilation_cache
@@ -47,7 +47,7 @@ def train(config: ConfigDict | PathLike, data: Paths, workdir: PathLike) -> dict
 
 
 def settings_of(config: ConfigDict | PathLike) -> AnyConfig:
-    return read_config((config if isinstance(config, ConfigDict) else load_config(config)).to_dict())
+    return read_config(read_settings(config))
 
 
 def outlines(config: AnyConfig, sources: int = 0) -> list[Outline]:

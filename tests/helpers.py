@@ -1,8 +1,11 @@
 """Data that the tests make for themselves."""
 
+import asyncio
+import contextlib
 import json
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import av
@@ -16,6 +19,7 @@ import pytest
 from visuomotor import cli, write_rlds
 
 SHARED = Path(__file__).parents[2] / "shared" / "data"
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 needs_shared = pytest.mark.skipif(not SHARED.exists(), reason="the real recordings in ../shared/data are absent")
 
 
@@ -118,6 +122,52 @@ TINY = {"model__width": 32, "model__heads": 2, "model__tokenizer_layers": 1, "mo
 TINY |= {"features__backbone": "random", "features__image_size": 56, "batch_size": 8, "log_every": 1, "eval_clips": 256}
 LAPA = TINY | {"preset": "lapa/small", "steps": 30, "checkpoint_every": 10}
 UNIVLA = LAPA | {"preset": "univla/small", "steps": 10, "features__grid": 4, "text__backbone": "random"}
+POLICY = {"preset": "uvt/small", "steps": 20, "batch_size": 16, "log_every": 1, "checkpoint_every": 10, "horizon": 12}
+POLICY |= {"features__backbone": "random", "features__image_size": 56, "features__grid": 4, "target__vae_steps": 30}
+POLICY |= {"backbone__width": 16, "backbone__layers": 1, "backbone__heads": 2, "eval_samples": 64}
+POLICY |= {"head__width": 16, "head__layers": 1, "head__heads": 2, "data__held_out_fraction": 0.25}
+TINY_VLM = {
+    "backbone__model": "random",
+    "backbone__image_size": 64,
+    "backbone__text_tokens": 80,
+    "backbone__lora_rank": 2,
+}
+
+
+def two_arms(seed, steps=30):
+    """A robot with three cameras, a state in two fields, and 14 action dimensions that follow the square."""
+    episode = moving_square(seed, steps)
+    image, state = episode["observation"].values()
+    cameras = {"image": image, "left_wrist": image[:, ::-1], "right_wrist": image[:, :, ::-1]}
+    actions = episode["action"] @ np.random.default_rng(0).normal(size=(2, 14)) + 10 * np.arange(14)
+    return episode | {
+        "observation": cameras | {"joints": state, "grip": state[:, :1] / 2},
+        "action": actions.astype(np.float32),
+    }
+
+
+def request_at(episode, step):
+    """What a client would send at a recorded step."""
+    frames = {f"observation/{name}": episode.frames(name, [step])[0] for name in episode.dataset.cameras}
+    fields = {name: episode.field(name)[step] for name in episode.dataset.fields if name.startswith("observation/")}
+    return frames | fields | {"prompt": episode.instruction}
+
+
+@contextlib.contextmanager
+def serving(policy, api_key=""):
+    """Yields the address of a server on a free port of this machine."""
+    from visuomotor.policy.server import listening
+
+    with asyncio.Runner() as runner, ThreadPoolExecutor(1) as thread:
+        stack, stop = contextlib.AsyncExitStack(), asyncio.Event()
+        port = runner.run(stack.enter_async_context(listening(policy, "127.0.0.1", 0, api_key)))
+        running = thread.submit((loop := runner.get_loop()).run_until_complete, stop.wait())
+        try:
+            yield f"ws://127.0.0.1:{port}"
+        finally:
+            loop.call_soon_threadsafe(stop.set)
+            running.result()
+            runner.run(stack.aclose())
 
 
 def train_arguments(data, workdir, preset="terra/debug", **settings):

@@ -12,14 +12,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageEnhance
 
-from tests.helpers import relative_error, write_squares
+from tests.helpers import IMAGENET_MEAN, IMAGENET_STD, relative_error, write_squares
 from tests.properties import quick
 from visuomotor import UserError, open_dataset, write_rlds
 from visuomotor.backbones import hub
-from visuomotor.backbones.dinov2 import IMAGENET_MEAN, IMAGENET_STD, Dinov2
 from visuomotor.backbones.dinov2_import import find_dinov2, load_dinov2
 from visuomotor.backbones.extractor import FeatureExtractor
 from visuomotor.backbones.features import LiveFeatures, build_features
+from visuomotor.backbones.tower import VisionTower
 from visuomotor.data import images
 from visuomotor.data.clips import ClipSource, read_clips
 from visuomotor.data.columns import Column, Parts
@@ -159,7 +159,9 @@ def test_cached_features_equal_those_computed_on_the_fly(squares, extractor):
 def test_pooling_averages_the_patches_of_each_cell():
     shape, params = load_dinov2("random")
     frames = np.random.default_rng(0).integers(0, 256, (11, 112, 112, 3), np.uint8)
-    tokens = np.array(Dinov2(shape).apply({"params": params}, (frames / 255 - IMAGENET_MEAN) / IMAGENET_STD), float)
+    tokens = np.array(
+        VisionTower(shape).apply({"params": params}, (frames / 255 - IMAGENET_MEAN) / IMAGENET_STD), float
+    )
     expected = tokens[:, 1:].reshape(11, 4, 2, 4, 2, -1).mean((2, 4)).reshape(11, 16, -1)
     assert relative_error(FeatureExtractor(shape, params, 112, 4, "float32")(frames), expected) < 5e-4
     assert 5e-4 < relative_error(FeatureExtractor(shape, params, 112, 4, "bfloat16")(frames), expected) < 2e-2

@@ -9,11 +9,10 @@ import numpy as np
 import pytest
 
 from terra_jax.config import TerraConfig
-from terra_jax.systems import read_config
 from tests.helpers import SHARED, needs_shared, python, refusal
 from visuomotor import cli, commands, load_config, open_dataset
 from visuomotor.data import video_pack
-from visuomotor.presets import preset_files
+from visuomotor.presets import find_system, preset_files
 from visuomotor.settings import flatten, validate
 
 ROOT = Path(__file__).parents[1]
@@ -50,7 +49,9 @@ def test_presets_are_listed_and_valid(capsys):
     listed = [line.split()[0] for line in output(capsys, "presets").splitlines()]
     assert {f"{system}/{size}" for system in ("terra", "lapa", "univla") for size in ("paper", "small")} <= set(listed)
     for name in preset_files():
-        assert dataclasses.asdict(read_config(load_config(name).to_dict())) == load_config(name).to_dict()
+        assert (
+            dataclasses.asdict(find_system(load_config(name).system).settings_of(name)) == load_config(name).to_dict()
+        )
     paper = load_config("terra/paper")
     assert (paper.steps, paper.refine_steps, paper.batch_size, paper.features.image_size) == (65_000, 15_000, 64, 224)
 

@@ -7,6 +7,8 @@ __getattr__ = lazy_exports(
     open_dataset="visuomotor.data.opening",
     write_rlds="visuomotor.data.formats.rlds_writer",
     clip_batches="visuomotor.data.loader",
+    load_policy="visuomotor.policy.inference",
+    rollout="visuomotor.sim.evaluation",
     load_config="visuomotor.presets",
 )
-__all__ = ["UserError", "clip_batches", "load_config", "open_dataset", "write_rlds"]
+__all__ = ["UserError", "clip_batches", "load_config", "load_policy", "open_dataset", "rollout", "write_rlds"]

@@ -6,11 +6,13 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from visuomotor import commands
 from visuomotor.errors import Interrupted, UserError
 from visuomotor.launch.arguments import add_arguments
 from visuomotor.sim.recording import Recording
+from visuomotor.sim.settings import Rollout
 from visuomotor.storage import reaching
 from visuomotor.workers import keep_freed_memory
 
@@ -31,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     handler = logging.StreamHandler()
-    logs = [logging.getLogger(name) for name in ("visuomotor", "terra_jax")]
+    logs = [logging.getLogger(name) for name in ("visuomotor", "terra_jax", "uvt_jax")]
     for log in logs:
         log.addHandler(handler)
         log.setLevel(logging.INFO)
@@ -94,7 +96,7 @@ def _parser() -> argparse.ArgumentParser:
     train.add_argument("--data", action="append", required=True, metavar="PATH", help="a dataset or a root; repeatable")
     train.add_argument("--workdir", required=True, metavar="DIR", help="the run folder")
 
-    evaluate = add("eval", "--config.KEY=VALUE changes eval_clips, distractor_clips or distractor_video.")
+    evaluate = add("eval", "--config.KEY=VALUE changes a setting of the evaluation, such as eval_clips.")
     evaluate.add_argument("workdirs", nargs="+", metavar="DIR", help="a run folder, then any models to compare with it")
     evaluate.add_argument("--data", action="append", metavar="PATH", help="the run's datasets, if they have moved")
     evaluate.add_argument("--output", metavar="DIR", help="where to write a comparison (default: the first DIR)")
@@ -115,7 +117,7 @@ def _parser() -> argparse.ArgumentParser:
     convert.add_argument("folder", metavar="FOLDER", help="a new folder")
 
     reproduce = add("reproduce", "--config.KEY=VALUE changes a setting in every row that has it.")
-    reproduce.add_argument("name", metavar="NAME", help="such as terra")
+    reproduce.add_argument("name", metavar="NAME", help="terra, uvt or uvt_flow")
     reproduce.add_argument("--workdir", required=True, metavar="DIR", help="for the runs, results.json and the report")
     reproduce.add_argument("--seed", type=int, default=0, metavar="N", help="default: 0")
     reproduce.add_argument("--data", action="append", default=[], metavar="PATH", help="a real recording; repeatable")
@@ -129,8 +131,29 @@ def _parser() -> argparse.ArgumentParser:
 
     record = add("record")
     record.add_argument("path", metavar="PATH", help="a new folder for the dataset")
-    for field in dataclasses.fields(Recording):
-        default = ",".join(field.default) if isinstance(field.default, tuple) else field.default
-        description = f"{field.metadata['description']} (default: {default})"
-        record.add_argument(f"--{field.name.replace('_', '-')}", default=default, help=description)
+    _add_fields(record, Recording)
+
+    key = "VISUOMOTOR_API_KEY, if it is set, is the server's key."
+    rollout, serve = add("rollout"), add("serve")
+    rollout.add_argument("policy", metavar="DIR", help="a policy's run folder, or a server's ws://HOST:PORT")
+    rollout.add_argument(
+        "--output", metavar="DIR", help="for results and videos (default: rollouts, in the run or here)"
+    )
+    _add_fields(rollout, Rollout)
+    serve.add_argument("workdir", metavar="DIR", help="a policy's run folder")
+    serve.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1, which only this machine can reach")
+    serve.add_argument("--port", type=int, default=8000, help="default: 8000")
+    for subparser in (rollout, serve):
+        subparser.add_argument(
+            "--source", default="", metavar="NAME", help="the robot, if the run was trained on several"
+        )
+        subparser.epilog = key
     return parser
+
+
+def _add_fields(parser: argparse.ArgumentParser, settings: Any) -> None:
+    for field in dataclasses.fields(settings):
+        default = ",".join(field.default) if isinstance(field.default, tuple) else field.default
+        description = field.metadata["description"]
+        description += "" if "(default" in description else f" (default: {default})"
+        parser.add_argument(f"--{field.name.replace('_', '-')}", default=default, help=description)

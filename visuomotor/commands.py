@@ -1,13 +1,15 @@
 """One function for each subcommand. Each imports what it needs, so that the others start quickly."""
 
 import ast
+import contextlib
 import json
+import os
 import sys
 from pathlib import Path
 from typing import Any
 
 from visuomotor.errors import UserError
-from visuomotor.files import digest, local_cache, read_json
+from visuomotor.files import digest, local_cache
 from visuomotor.settings import flatten, unflatten, validate
 from visuomotor.storage import any_path
 
@@ -60,7 +62,7 @@ def presets(name: str | None) -> None:
         return
     for preset, file in preset_files().items():
         summary = (ast.get_docstring(ast.parse(file.read_bytes())) or "").partition("\n")[0]
-        print(f"{preset:<16}{summary}")
+        print(f"{preset:<20}{summary}")
 
 
 def train(config: str, data: list[str], workdir: str, overrides: dict[str, str]) -> None:
@@ -82,18 +84,22 @@ def eval(
     if len(workdirs) == 1 and not output:
         _print_results(system.evaluate(first, data, grids, overrides), first)
     else:
-        _print_results(system.compare(workdirs, data, output, grids, overrides), output or first, "comparison.html")
+        compare = _offering(first, "compare", "is no tokenizer. Evaluate it alone, without --output.")
+        _print_results(compare(workdirs, data, output, grids, overrides), output or first, "comparison.html")
 
 
 def label(model: str, data: list[str], output: str | None, overrides: dict[str, str]) -> None:
     """Write a trained model's output for every step of any dataset, as a column and as parquet."""
-    for path in _system_of(model).label(model, data, output, overrides):
+    for path in _offering(model, "label", "gives no labels. Give a tokenizer or a UVT VAE.")(
+        model, data, output, overrides
+    ):
         print(f"Wrote {path}")
 
 
 def export(workdir: str, folder: str) -> None:
     """Write a run's weights as safetensors, in a folder that loads from a disk or the hub."""
-    print(f"Wrote {_system_of(workdir).load(workdir).export(folder)}")
+    fault = "is no tokenizer, so it has no export. Its run folder is all that it needs: copy that."
+    print(f"Wrote {_offering(workdir, 'export_tokenizer', fault)(workdir, folder)}")
 
 
 def import_(name: str, checkpoint: str, folder: str) -> None:
@@ -135,19 +141,56 @@ def record(path: str, tasks: str, **settings: Any) -> None:
     from visuomotor.sim import metaworld
     from visuomotor.sim.recording import Recording
 
-    names = dict.fromkeys(task.strip().removesuffix("-v3") for task in tasks.split(",") if task.strip())
-    print(f"Wrote {metaworld.record(path, validate(Recording, settings | {'tasks': tuple(names)}))}")
+    print(f"Wrote {metaworld.record(path, validate(Recording, settings | {'tasks': _names(tasks)}))}")
 
 
-def _system_of(trained: str) -> Any:
-    from visuomotor.presets import find_system
-    from visuomotor.train.run_folder import find_trained, open_run
+def rollout(policy: str, source: str, output: str | None, tasks: str, **settings: Any) -> None:
+    """Run a policy in Meta-World or LIBERO, and report its success. Run it again to resume."""
+    from visuomotor.sim import evaluation
+    from visuomotor.sim.settings import Rollout
 
-    folder = find_trained(trained)
-    record = open_run(folder).record if (folder / "run.json").exists() else read_json(folder / "config.json")
-    if not isinstance(record.get("config"), dict):
-        raise UserError(f"{trained} is not one of our models. Give a run folder, or what `visuomotor export` wrote.")
-    return find_system(record["config"].get("system"))
+    chosen = validate(Rollout, settings | {"tasks": _names(tasks)})
+    with contextlib.ExitStack() as stack:
+        if policy.startswith(("ws://", "wss://")):
+            from visuomotor.policy.client import RemotePolicy
+
+            actor: Any = stack.enter_context(contextlib.closing(RemotePolicy(policy, _api_key())))
+            folder = any_path(output or "rollouts")
+        else:
+            from visuomotor.policy.inference import load_policy
+
+            actor, folder = load_policy(policy, source), any_path(output or any_path(policy) / "rollouts")
+        results = evaluation.evaluate(actor, chosen, folder)
+    _print_results(results, str(folder / results["name"]))
+
+
+def serve(workdir: str, source: str, host: str, port: int) -> None:
+    """Serve a policy over openpi's websocket protocol."""
+    from visuomotor.policy import server
+    from visuomotor.policy.inference import load_policy
+
+    api_key = _api_key()
+    server.serve(load_policy(workdir, source), host, port, api_key)
+
+
+def _offering(trained: str, function: str, fault: str) -> Any:
+    """A function of a trained model's system."""
+    from visuomotor.presets import system_of
+
+    if not hasattr(system := system_of(trained), function):
+        raise UserError(f"{trained} {fault}")
+    return getattr(system, function)
+
+
+def _names(text: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name.strip().removesuffix("-v3") for name in text.split(",") if name.strip()))
+
+
+def _api_key() -> str:
+    """From the environment, since other users of a machine can read a command's arguments."""
+    if not ((key := os.environ.get("VISUOMOTOR_API_KEY", "").strip()).isascii() and key.isprintable()):
+        raise UserError("VISUOMOTOR_API_KEY must be printable ASCII on one line.")
+    return key
 
 
 def _print_results(results: dict[str, Any], workdir: str, report: str = "report.html") -> None:
@@ -157,5 +200,7 @@ def _print_results(results: dict[str, Any], workdir: str, report: str = "report.
 
     if distributed.global_state.process_id:
         return
-    print(f"\n{Table.from_rows(results['rows'], results['headline_metrics']).as_text()}\n")
+    print(
+        f"\n{Table.from_rows(results['rows'], results['headline_metrics'], results.get('shown_intervals')).as_text()}\n"
+    )
     print(*results["findings"], f"\nReport: {any_path(workdir) / report}", sep="\n")

@@ -32,6 +32,7 @@ class SourceConfig(SourceChoices):
     motion: Literal["delta", "velocity", "absolute", "state", "unknown"] | None = None
     rotation_form: Literal["euler", "axis_angle", "quaternion"] | None = None
     gripper_form: GripperForm | None = None
+    state: str | None = None
     text: str | None = None
     keep_if: str | None = None
     skip_first: int | None = bounded(None, ge=0, le=10**9)

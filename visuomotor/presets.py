@@ -13,6 +13,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from visuomotor.errors import UserError
+from visuomotor.files import read_json
 from visuomotor.storage import PathLike, local_path
 
 
@@ -34,6 +35,10 @@ def load_config(name: PathLike, overrides: Mapping[str, Any] | None = None) -> C
         for key, value in (overrides or {}).items():
             _override(config, key, value)
     return config.lock()
+
+
+def read_settings(config: ConfigDict | PathLike) -> dict[str, Any]:
+    return (config if isinstance(config, ConfigDict) else load_config(config)).to_dict()
 
 
 def _run(path: Path) -> ConfigDict:
@@ -68,6 +73,17 @@ def _override(config: ConfigDict, key: str, value: Any) -> None:
 def find_system(name: Any) -> Any:
     """The package, in the entry point group `visuomotor.systems`, that trains and evaluates a config."""
     return find_entry("systems", name, f"The config's `system` is {name!r}. Set it to")
+
+
+def system_of(trained: PathLike) -> Any:
+    """The system of a run folder, or of an exported model's folder or hub name."""
+    from visuomotor.train.run_folder import find_trained, open_run
+
+    folder = find_trained(trained)
+    record = open_run(folder).record if (folder / "run.json").exists() else read_json(folder / "config.json")
+    if not isinstance(record.get("config"), dict):
+        raise UserError(f"{trained} is not one of our models. Give a run folder, or what `visuomotor export` wrote.")
+    return find_system(record["config"].get("system"))
 
 
 def find_entry(group: str, name: Any, fault: str) -> Any:

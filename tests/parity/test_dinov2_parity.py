@@ -6,11 +6,11 @@ import pytest
 import torch
 import transformers
 
-from tests.helpers import SHARED, needs_shared, relative_error
+from tests.helpers import IMAGENET_MEAN, IMAGENET_STD, SHARED, needs_shared, relative_error
 from visuomotor import open_dataset
-from visuomotor.backbones.dinov2 import IMAGENET_MEAN, IMAGENET_STD, Dinov2, bicubic_weights
 from visuomotor.backbones.dinov2_import import load_dinov2
 from visuomotor.backbones.extractor import FeatureExtractor
+from visuomotor.backbones.tower import VisionTower, bicubic_weights
 from visuomotor.data.clips import ClipSource, read_clips
 from visuomotor.data.sampling import ClipPool
 
@@ -25,7 +25,7 @@ def check(name, sizes):
     shape, params = load_dinov2(name)
     for height, width in sizes:
         pixels = np.random.default_rng(0).normal(size=(2, height, width, 3)).astype(np.float32)
-        error = relative_error(Dinov2(shape).apply({"params": params}, pixels), theirs(reference, pixels).numpy())
+        error = relative_error(VisionTower(shape).apply({"params": params}, pixels), theirs(reference, pixels).numpy())
         print(f"{name} at {height}x{width}: {error:.1e}")
         assert error < 1e-4
 

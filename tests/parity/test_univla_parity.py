@@ -9,8 +9,7 @@ import torch
 from torch.nn import functional
 
 import terra_jax
-from tests.helpers import moving_square, refusal, relative_error
-from visuomotor.backbones.dinov2 import IMAGENET_MEAN, IMAGENET_STD
+from tests.helpers import IMAGENET_MEAN, IMAGENET_STD, moving_square, refusal, relative_error
 from visuomotor.data.images import resize
 
 CHANNELS, WIDTH, DIM, LAYERS = 128, 192, 8, 2

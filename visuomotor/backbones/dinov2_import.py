@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from visuomotor.backbones import hub
-from visuomotor.backbones.dinov2 import Dinov2Shape
-from visuomotor.errors import UserError
-from visuomotor.files import local_cache, read_json
+from visuomotor.backbones.hub import Params
+from visuomotor.backbones.tower import TowerShape
+from visuomotor.files import local_cache
 from visuomotor.nn.transformer import BlockShape
 from visuomotor.storage import PathLike
 
@@ -34,8 +34,6 @@ _TORCH_HUB_NAMES = {
     "layernorm": "norm",
 }
 
-Params = dict[str, Any]
-
 
 def find_dinov2(name: PathLike) -> Path:
     """The folder of a hub name, a local folder, or `random`: a tiny untrained model that needs no download."""
@@ -53,7 +51,7 @@ def dinov2_width(name: str) -> int:
     return _WIDTHS[published[2]] if published else read_shape(find_dinov2(name)).width
 
 
-def load_dinov2(name: PathLike) -> tuple[Dinov2Shape, Params]:
+def load_dinov2(name: PathLike) -> tuple[TowerShape, Params]:
     folder = find_dinov2(name)
     shape = read_shape(folder)
     with hub.open_tensors(folder) as tensors:
@@ -61,26 +59,19 @@ def load_dinov2(name: PathLike) -> tuple[Dinov2Shape, Params]:
         return shape, _convert(shape, tensors.take)
 
 
-def read_shape(folder: Path) -> Dinov2Shape:
-    path = hub.model_files(folder)[0]
-    config = read_json(path)
-    if config.get("model_type") not in ("dinov2", "dinov2_with_registers"):
-        raise UserError(f"{path} describes a '{config.get('model_type')}' model. Give a DINOv2 model.")
-    if config.get("hidden_act", "gelu") != "gelu" and not config.get("use_swiglu_ffn"):
-        raise UserError(f"{path} sets hidden_act to '{config['hidden_act']}'. Only DINOv2's own, gelu, is supported.")
-    try:
-        return _shape(config)
-    except (KeyError, TypeError) as error:
-        raise UserError(f"{path} lacks a size ({error}). Restore it from its source.") from error
+def read_shape(folder: Path) -> TowerShape:
+    return hub.read_shape(folder, "DINOv2", ("dinov2", "dinov2_with_registers"), _shape)
 
 
-def _shape(config: dict[str, Any]) -> Dinov2Shape:
+def _shape(config: dict[str, Any]) -> TowerShape:
     width, patch, gated = config["hidden_size"], config.get("patch_size", 14), config.get("use_swiglu_ffn", False)
     mlp_width = int(width * config.get("mlp_ratio", 4))
+    if not gated and config.get("hidden_act", "gelu") != "gelu":
+        raise KeyError(f"hidden_act is {config['hidden_act']}, and DINOv2's own is gelu")
     if gated:
         mlp_width = math.ceil(int(mlp_width * 2 / 3) / 8) * 8
     has_registers = config["model_type"] == "dinov2_with_registers"
-    return Dinov2Shape(
+    return TowerShape(
         width=width,
         layers=config["num_hidden_layers"],
         block=BlockShape(
@@ -94,18 +85,13 @@ def _shape(config: dict[str, Any]) -> Dinov2Shape:
         registers=config.get("num_register_tokens", 4) if has_registers else 0,
         patch=patch,
         positions=config["image_size"] // patch,
-        antialias=has_registers,
+        resampling="antialiased" if has_registers else "bicubic",
     )
 
 
-def _convert(shape: Dinov2Shape, take: hub.Take) -> Params:
+def _convert(shape: TowerShape, take: hub.Take) -> Params:
     width, hidden = shape.width, shape.block.mlp_width
-
-    def dense(name: str, inputs: int, features: int) -> Params:
-        return {"kernel": take(f"{name}.weight", features, inputs).T, "bias": take(f"{name}.bias", features)}
-
-    def norm(name: str) -> Params:
-        return {"scale": take(f"{name}.weight", width), "bias": take(f"{name}.bias", width)}
+    dense, norm = functools.partial(hub.dense, take), functools.partial(hub.norm, take, width=width)
 
     def mlp(name: str) -> Params:
         if not shape.block.gated:
@@ -132,12 +118,10 @@ def _convert(shape: Dinov2Shape, take: hub.Take) -> Params:
     prefix = [take("embeddings.cls_token", 1, 1, width)[0] + positions[:1]]
     if shape.registers:
         prefix.append(take("embeddings.register_tokens", 1, shape.registers, width)[0])
-    projection = "embeddings.patch_embeddings.projection"
-    kernel = take(f"{projection}.weight", width, 3, shape.patch, shape.patch).transpose(2, 3, 1, 0)
     return {
         "prefix": np.concatenate(prefix),
         "positions": positions[1:].reshape(shape.positions, shape.positions, width),
-        "patches": {"kernel": kernel.reshape(-1, width), "bias": take(f"{projection}.bias", width)},
+        "patches": hub.patches(take, "embeddings.patch_embeddings.projection", width, shape.patch),
         "encoder": {f"block_{i}": block(f"encoder.layer.{i}") for i in range(shape.layers)}
         | {"norm": norm("layernorm")},
     }

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from visuomotor.backbones.dinov2 import Dinov2, Dinov2Shape
+from visuomotor.backbones.tower import TowerShape, VisionTower
 from visuomotor.errors import UserError
 from visuomotor.nn.precision import resolve_dtype
 
@@ -25,14 +25,14 @@ _CALLS_IN_FLIGHT = 4  # Per device: one call's serial stretches overlap with the
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _pool(model: Dinov2, grid: int, params: Any, frames: Any) -> Any:
+def _pool(model: VisionTower, grid: int, params: Any, frames: Any) -> Any:
     return model.bind({"params": params}).pooled(frames, grid).astype("float16")
 
 
 class FeatureExtractor:
     """Pooled features of size x size frames. One program is compiled, whatever the number of frames."""
 
-    def __init__(self, shape: Dinov2Shape, params: Any, size: int, grid: int, dtype: str = "auto") -> None:
+    def __init__(self, shape: TowerShape, params: Any, size: int, grid: int, dtype: str = "auto") -> None:
         if size % shape.patch or size < grid * shape.patch:
             raise UserError(
                 f"features.image_size is {size}. Set it to a multiple of the backbone's {shape.patch}-pixel patch, "
@@ -42,7 +42,7 @@ class FeatureExtractor:
         self.channels, self.patches = shape.width, size // shape.patch
         tokens = _TOKENS_PER_CALL.get(jax.default_backend(), _ACCELERATOR_TOKENS_PER_CALL)
         self._frames_per_call = max(1, tokens // self.patches**2)
-        self._model = Dinov2(shape, self.dtype)
+        self._model = VisionTower(shape, self.dtype)
         self._replicas = itertools.cycle([jax.device_put(params, device) for device in jax.local_devices()])
         self.frames_at_once = self._frames_per_call * _CALLS_IN_FLIGHT * jax.local_device_count()
         self._threads = ThreadPoolExecutor(_CALLS_IN_FLIGHT * jax.local_device_count())
@@ -54,6 +54,11 @@ class FeatureExtractor:
     def at_grid(self, grid: int) -> FeatureExtractor:
         """With the same weights. `patches` is the finest grid."""
         (other := copy.copy(self)).grid = grid
+        return other
+
+    def for_calls_of(self, frames: int) -> FeatureExtractor:
+        """With the same weights, for so few frames at a time that padding them would cost more than compiling."""
+        (other := copy.copy(self))._frames_per_call = min(frames, self._frames_per_call)
         return other
 
     def __call__(self, frames: UInt8[np.ndarray, "*n size size 3"]) -> Float16[np.ndarray, "*n cells channels"]:

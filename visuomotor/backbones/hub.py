@@ -5,9 +5,9 @@ import functools
 import hashlib
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import huggingface_hub
 import ml_dtypes  # noqa: F401  (lets safetensors hand bfloat16 to NumPy)
@@ -15,12 +15,14 @@ import numpy as np
 import safetensors.numpy
 
 from visuomotor.errors import UserError
-from visuomotor.files import digest, mirrored, staged, write_json
+from visuomotor.files import digest, mirrored, read_json, staged, write_json
 from visuomotor.storage import any_path, copy_files, is_remote, list_folder
 
 RANDOM = "random"  # In place of a model's name: a tiny untrained one that needs no download.
 
 Take = Callable[..., np.ndarray]  # A tensor, by its name and its expected shape.
+Params = dict[str, Any]
+T = TypeVar("T")
 
 
 def is_hub_name(name: str) -> bool:
@@ -48,6 +50,34 @@ def model_files(folder: Path) -> list[Path]:
     if not weights or not (folder / "config.json").exists():
         raise UserError(f"{folder} needs a config.json and a .safetensors file. Pickled weights are never loaded.")
     return [folder / "config.json", *weights]
+
+
+def read_shape(folder: Path, family: str, model_types: Sequence[str], shape: Callable[[dict[str, Any]], T]) -> T:
+    """What `shape` makes of a model's config.json."""
+    if not (path := folder / "config.json").exists():
+        raise UserError(f"{folder} needs a config.json and a .safetensors file.")
+    if (config := read_json(path)).get("model_type") not in model_types:
+        raise UserError(f"{path} describes a '{config.get('model_type')}' model. Give a {family} model.")
+    try:
+        return shape(config)
+    except (KeyError, TypeError) as error:
+        raise UserError(f"{path} lacks a size, or has a setting that is not supported: {error}.") from error
+
+
+def dense(take: Take, name: str, inputs: int, features: int, bias: bool = True) -> Params:
+    """PyTorch's `Linear`."""
+    kernel = {"kernel": take(f"{name}.weight", features, inputs).T}
+    return kernel | ({"bias": take(f"{name}.bias", features)} if bias else {})
+
+
+def norm(take: Take, name: str, width: int, bias: bool = True) -> Params:
+    return {"scale": take(f"{name}.weight", width)} | ({"bias": take(f"{name}.bias", width)} if bias else {})
+
+
+def patches(take: Take, name: str, width: int, patch: int) -> Params:
+    """A convolution whose stride is its size, as a dense layer."""
+    kernel = take(f"{name}.weight", width, 3, patch, patch).transpose(2, 3, 1, 0)
+    return {"kernel": kernel.reshape(-1, width), "bias": take(f"{name}.bias", width)}
 
 
 def fingerprint(folder: Path) -> str:

@@ -4,15 +4,12 @@ import functools
 from pathlib import Path
 from typing import Any
 
-import tokenizers
-
-from visuomotor.backbones import hub
+from visuomotor.backbones import hub, vocabulary
+from visuomotor.backbones.hub import Params
 from visuomotor.backbones.t5 import T5Shape
-from visuomotor.errors import UserError
-from visuomotor.files import local_cache, read_json, write_text
+from visuomotor.files import local_cache
 from visuomotor.nn.transformer import BlockShape
 
-VOCABULARY = "tokenizer.json"
 _WIDTHS = {"google-t5/t5-small": 512, "google-t5/t5-base": 768}
 _FEED_FORWARDS = {"relu": ("relu", False), "gated-gelu": ("gelu_tanh", True)}
 _RANDOM_CONFIG = {
@@ -25,21 +22,13 @@ _RANDOM_CONFIG = {
     "num_heads": 2,
 }
 
-Params = dict[str, Any]
-
 
 def find_t5(name: str) -> Path:
     """The folder of a hub name, a local folder, or `random`: a tiny untrained model that reads bytes."""
     if name != hub.RANDOM:
-        folder = hub.find_model(name, VOCABULARY)
-        if not (folder / VOCABULARY).exists():
-            raise UserError(f"The text model '{name}' has no {VOCABULARY}. Save its fast tokenizer beside its weights.")
-        return hub.local_model(folder, VOCABULARY)
+        return vocabulary.find_with_vocabulary(name)
     if not hub.has_model(folder := local_cache() / "random-t5-v1"):
-        alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-        vocabulary = tokenizers.Tokenizer(tokenizers.models.BPE({byte: n for n, byte in enumerate(alphabet)}, []))
-        vocabulary.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel()
-        write_text(folder / VOCABULARY, vocabulary.to_str())
+        vocabulary.write_byte_vocabulary(folder)
         hub.write_random(folder, _RANDOM_CONFIG, functools.partial(_convert, _shape(_RANDOM_CONFIG)))
     return folder
 
@@ -57,13 +46,7 @@ def load_t5(folder: Path) -> tuple[T5Shape, Params]:
 
 
 def _read_shape(folder: Path) -> T5Shape:
-    config = read_json(path := hub.model_files(folder)[0])
-    if config.get("model_type") != "t5":
-        raise UserError(f"{path} describes a '{config.get('model_type')}' model. Give a T5 model.")
-    try:
-        return _shape(config)
-    except (KeyError, TypeError) as error:
-        raise UserError(f"{path} lacks a size, or has an unknown feed_forward_proj: {error}.") from error
+    return hub.read_shape(folder, "T5", ("t5",), _shape)
 
 
 def _shape(config: dict[str, Any]) -> T5Shape:
@@ -83,19 +66,19 @@ def _shape(config: dict[str, Any]) -> T5Shape:
 
 def _convert(shape: T5Shape, take: hub.Take) -> Params:
     width, hidden, inner = shape.width, shape.block.mlp_width, shape.block.heads * shape.block.head_dim
+    dense, norm = (
+        functools.partial(hub.dense, take, bias=False),
+        functools.partial(hub.norm, take, width=width, bias=False),
+    )
 
-    def dense(name: str, inputs: int, features: int, gain: float = 1) -> Params:
-        return {"kernel": gain * take(f"{name}.weight", features, inputs).T}
-
-    def norm(name: str) -> Params:
-        return {"scale": take(f"{name}.weight", width)}
+    gain = shape.block.head_dim**0.5  # T5 does not scale its logits.
 
     def block(name: str) -> Params:
         attention, mlp = f"{name}.0.SelfAttention", f"{name}.1.DenseReluDense"
         rising = {"gate": "wi_0", "up": "wi_1"} if shape.block.gated else {"up": "wi"}
         return {
             "attention_norm": norm(f"{name}.0.layer_norm"),
-            "query": dense(f"{attention}.q", width, inner, shape.block.head_dim**0.5),  # T5 does not scale its logits.
+            "query": {"kernel": gain * dense(f"{attention}.q", width, inner)["kernel"]},
             "key": dense(f"{attention}.k", width, inner),
             "value": dense(f"{attention}.v", width, inner),
             "out": dense(f"{attention}.o", inner, width),

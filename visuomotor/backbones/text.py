@@ -8,12 +8,11 @@ from pathlib import Path
 import cachetools
 import jax
 import numpy as np
-import tokenizers
 from jaxtyping import Bool, Float16
 
 from visuomotor.backbones.t5 import T5Encoder
-from visuomotor.backbones.t5_import import VOCABULARY, load_t5
-from visuomotor.errors import UserError
+from visuomotor.backbones.t5_import import load_t5
+from visuomotor.backbones.vocabulary import read_vocabulary
 from visuomotor.nn.precision import resolve_dtype
 
 log = logging.getLogger(__name__)
@@ -30,10 +29,7 @@ class TextEncoder:
         model = T5Encoder(shape, resolve_dtype(dtype))
         self.width, self._params = shape.width, jax.device_put(params, jax.local_devices()[0])
         self._encode = jax.jit(lambda params, *text: model.bind({"params": params})(*text).astype("float16"))
-        try:
-            self._vocabulary = tokenizers.Tokenizer.from_file(str(folder / VOCABULARY))
-        except Exception as error:  # The library has no error class of its own.
-            raise UserError(f"{folder / VOCABULARY} is damaged ({error}). Download it again.") from error
+        self._vocabulary = read_vocabulary(folder)
         self._vocabulary.enable_truncation(tokens)
         self._vocabulary.enable_padding(length=tokens)
         self._known: cachetools.LRUCache = cachetools.LRUCache(_CACHE_BYTES // (2 * tokens * shape.width))

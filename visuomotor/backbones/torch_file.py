@@ -61,20 +61,35 @@ class _Unpickler(pickle.Unpickler):
         return _DTYPES.get(identity[1]), identity[2]
 
 
+class _Dtype:
+    def __init__(self, name: str, *_: Any) -> None:
+        self.name = name
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.name = state[1] + self.name  # Its byte order.
+
+
+class _Array(_Inert):
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        _, shape, dtype, is_fortran, data = state
+        self.values = np.frombuffer(data, dtype.name).reshape(shape, order="F" if is_fortran else "C")
+
+
+class _ArrayUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("_codecs", "encode"):
+            return lambda text, _: text.encode("latin1")
+        if module.partition(".")[0] != "numpy" or name not in ("_reconstruct", "ndarray", "dtype"):
+            raise ValueError(f"it names {module}.{name}, which is no part of an array")
+        return _Dtype if name == "dtype" else _Array
+
+
 @contextlib.contextmanager
 def open_state_dict(path: Path) -> Iterator[dict[str, Callable[[], np.ndarray]]]:
     """A reader for each tensor of the saved dict, or of its `state_dict` if it is a trainer's checkpoint."""
     with path.open("rb") as file:
         with _explained(path):
-            archive = zipfile.ZipFile(file)
-            if sum(member.file_size for member in archive.infolist()) > 2 * path.stat().st_size:
-                raise ValueError("it is compressed, which PyTorch's files are not")
-            [pickled] = [member for member in archive.infolist() if member.filename.endswith("/data.pkl")]
-            if pickled.file_size > MAX_PICKLE_BYTES:
-                raise ValueError(f"its pickle is over {MAX_PICKLE_BYTES:,} bytes")
-            data = archive.read(pickled)
-            if any(op.name.endswith("PUT") and int(slot or 0) > len(data) for op, slot, _ in pickletools.genops(data)):
-                raise ValueError("its pickle is malformed")  # The unpickler would allocate that many slots.
+            archive, name, data = _pickled(file, path)
             saved = _Unpickler(io.BytesIO(data)).load()
             entries = saved.get("state_dict", saved).items()
 
@@ -82,14 +97,33 @@ def open_state_dict(path: Path) -> Iterator[dict[str, Callable[[], np.ndarray]]]
             with _explained(path):
                 if stored.dtype is None:
                     raise ValueError("a tensor has an unsupported dtype")
-                values = archive.read(f"{pickled.filename.removesuffix('.pkl')}/{stored.key}")
+                values = archive.read(f"{name.removesuffix('.pkl')}/{stored.key}")
                 size = np.dtype(stored.dtype).itemsize
                 strides = [size * stride for stride in stored.strides]
                 if (tensor := np.ndarray(stored.shape, stored.dtype, values, size * stored.offset, strides)).size:
                     np.frombuffer(values, stored.dtype, tensor.size)  # No more values than were stored.
                 return tensor
 
-        yield {str(name): functools.partial(read, value) for name, value in entries if isinstance(value, _Stored)}
+        yield {str(key): functools.partial(read, value) for key, value in entries if isinstance(value, _Stored)}
+
+
+def read_array(path: Path) -> np.ndarray:
+    """A NumPy array of numbers that was saved by itself."""
+    with path.open("rb") as file, _explained(path):
+        return _ArrayUnpickler(io.BytesIO(_pickled(file, path)[2])).load().values
+
+
+def _pickled(file: Any, path: Path) -> tuple[zipfile.ZipFile, str, bytes]:
+    archive = zipfile.ZipFile(file)
+    if sum(member.file_size for member in archive.infolist()) > 2 * path.stat().st_size:
+        raise ValueError("it is compressed, which PyTorch's files are not")
+    [pickled] = [member for member in archive.infolist() if member.filename.endswith("/data.pkl")]
+    if pickled.file_size > MAX_PICKLE_BYTES:
+        raise ValueError(f"its pickle is over {MAX_PICKLE_BYTES:,} bytes")
+    data = archive.read(pickled)
+    if any(op.name.endswith("PUT") and int(slot or 0) > len(data) for op, slot, _ in pickletools.genops(data)):
+        raise ValueError("its pickle is malformed")  # The unpickler would allocate that many slots.
+    return archive, pickled.filename, data
 
 
 @contextlib.contextmanager

@@ -22,11 +22,12 @@ from visuomotor.data.clips import ClipSource
 from visuomotor.errors import UserError
 from visuomotor.files import cache_root, claimed, digest, staged, write_json
 from visuomotor.progress import progress
-from visuomotor.storage import is_remote, list_folder, read_range, remove_file
+from visuomotor.storage import is_remote, list_folder, overlapped, read_range, remove_file
 from visuomotor.workers import worker_count
 
 VERSION = 1
 STEPS_PER_PART = 1024  # Roughly: a part holds whole episodes of one shard. A kill loses only unfinished parts.
+_SMALL_BYTES = 2**24
 
 # The values of every step of some episodes, in order, a few at a time. A video is thus decoded once.
 Compute = Callable[[Int[np.ndarray, " episodes"]], Iterable[Shaped[np.ndarray, "steps ..."]]]
@@ -121,6 +122,21 @@ class Column:
         """The values of one clip."""
         source = self.parts.source
         return self._read(part, first, source.span // source.pitch + 1)[:: source.stride // source.pitch]
+
+    def at(self, episodes: Int[np.ndarray, " n"], steps: Int[np.ndarray, " n"]) -> Shaped[np.ndarray, "n ..."]:
+        """The values of single steps. A small column is kept in memory."""
+        parts, rows = self.parts.locate(episodes, steps)
+        if self._whole is not None:
+            return self._whole[(np.cumsum(self.parts.steps) - self.parts.steps)[parts] + rows]
+        return np.concatenate(
+            overlapped(self._read, parts.tolist(), rows.tolist(), [1] * len(rows), remote=is_remote(self.folder))
+        )
+
+    @functools.cached_property
+    def _whole(self) -> Shaped[np.ndarray, "rows ..."] | None:
+        if self.parts.steps.sum() * self.row.itemsize > _SMALL_BYTES:
+            return None
+        return np.concatenate([self._read(part, 0, rows) for part, rows in enumerate(self.parts.steps.tolist())])
 
     def stream(self, part: int) -> Iterator[Shaped[np.ndarray, "steps ..."]]:
         """The values of a part's steps in order, a few at a time."""

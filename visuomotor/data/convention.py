@@ -76,6 +76,13 @@ def from_standard(record: SourceConfig, actions: Float[np.ndarray, "... 7"], wid
     return parts
 
 
+def to_robot(
+    record: SourceConfig, actions: Float[np.ndarray, "... dim"], widths: Mapping[str, int]
+) -> Float[np.ndarray, "... stored_dim"]:
+    """Those parts side by side. Without any, actions are as stored."""
+    return np.concatenate(list(from_standard(record, actions, widths).values()), axis=-1) if widths else actions
+
+
 def _opening(
     values: Float[np.ndarray, " steps"], form: GripperForm | None, lengths: Int[np.ndarray, " episodes"]
 ) -> Float[np.ndarray, " steps"]:

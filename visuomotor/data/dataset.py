@@ -212,10 +212,7 @@ class Dataset:
 
     def robot_actions(self, actions: Float[np.ndarray, "... dim"]) -> Float[np.ndarray, "... stored_dim"]:
         """Standard actions as this robot takes them: its translation, rotation and gripper, side by side."""
-        if not self.layout:
-            return actions
-        parts = convention.from_standard(self.record, np.asarray(actions), self.layout_widths)
-        return np.concatenate(list(parts.values()), axis=-1)
+        return convention.to_robot(self.record, np.asarray(actions), self.layout_widths)
 
     def ask(self, key: str, fault: str, candidates: Sequence[str]) -> UserError:
         value = "NAME" if key == "camera" else "NAME[,NAME...]"

@@ -12,9 +12,11 @@ import pyarrow
 import pyarrow.parquet
 from jaxtyping import Int, Shaped
 
+from visuomotor import hosts
 from visuomotor.config import DataConfig
+from visuomotor.data import budget
 from visuomotor.data.clips import ClipSource
-from visuomotor.data.columns import Column, Parts
+from visuomotor.data.columns import Column, Compute, Parts
 from visuomotor.data.dataset import NO_ACTION, Dataset
 from visuomotor.data.opening import warned
 from visuomotor.data.sources import Paths, find_candidates, open_mixture, stride_of
@@ -56,6 +58,15 @@ def clips_at_each_step(
         for begin in range(done, ready, 128):
             yield held[needed[begin : min(begin + 128, ready)] - done]
         done, held = ready, held[ready - done :]
+
+
+def build_together(column: Column, compute: Compute, title: str) -> None:
+    """All hosts call this, and share the missing parts."""
+    missing = hosts.first(column.missing_parts)
+    steps = int(column.parts.steps[missing].sum())
+    budget.require_room(column.folder, steps * column.row.itemsize, steps, "label fewer datasets")
+    column.build(compute, title, missing=hosts.mine(missing))
+    hosts.barrier()
 
 
 def require_writable(path: Path, column: Column) -> None:

@@ -95,6 +95,7 @@ def _misfit(dataset: Dataset) -> str:
             return f"it has no {kind} named '{name}'. The candidates are: {', '.join(present) or 'none'}"
     try:
         parse_selectors(None if record.action == NO_ACTION else record.action, dataset.fields)
+        parse_selectors(None if record.state == NO_ACTION else record.state, dataset.fields)
         convention.check_widths(record, dataset.layout_widths)
     except ValueError as error:
         return f"{error}. Its fields are: {', '.join(f'{name}[{width}]' for name, width in dataset.fields.items())}"

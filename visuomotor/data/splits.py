@@ -74,7 +74,7 @@ def _split(
     train, held_out, free = usable[seen & ~reserved], usable[reserved & ~seen], usable[~seen & ~reserved]
     fewest, most = max(FEWEST_HELD_OUT - len(held_out), 0), len(free) - max(FEWEST_TRAINING - len(train), 0)
     if fewest > most:
-        already = f" The run in init_from trained on {seen.sum()} of them." if seen.any() else ""
+        already = f" The run in init_from, or the tokenizer, trained on {seen.sum()} of them." if seen.any() else ""
         already += f" Its own validation and test splits reserve {reserved.sum()}." if reserved.any() else ""
         return Split(usable[~reserved], usable[:0]), (
             f"{dataset.name} has too few episodes to split: {len(usable)} are distinct and long enough for a clip, and "

@@ -33,6 +33,8 @@ def attend(
     query: Queries, key: Keys, value: Keys, dtype: str, kernel: str = "auto", bias: Bias | None = None
 ) -> Queries:
     """Scaled dot-product attention, with a float32 softmax. Fused kernels need bfloat16, an accelerator and no bias."""
+    if (group := query.shape[2] // key.shape[2]) > 1:  # Neighbouring heads share their keys.
+        key, value = (jnp.repeat(x, group, axis=2) for x in (key, value))
     platform, dim = placement.platform(), query.shape[-1]
     is_wanted = kernel == "fused" or (kernel == "auto" and key.shape[1] >= _FEWEST_KEYS.get(platform, 0))
     if is_wanted and dtype == "bfloat16" and bias is None:

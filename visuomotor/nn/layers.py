@@ -9,10 +9,11 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from visuomotor.nn import lora
 from visuomotor.nn.precision import matmul
 
 if TYPE_CHECKING:
-    from jaxtyping import Array, Float
+    from jaxtyping import Array, Bool, Float, Int
 
 
 class Dense(nn.Module):
@@ -24,7 +25,10 @@ class Dense(nn.Module):
     @nn.compact
     def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... features"]:
         kernel = self.param("kernel", self.kernel_init, (x.shape[-1], self.features))
-        y = matmul(x.reshape(-1, x.shape[-1]), kernel, self.dtype)
+        y = matmul(rows := x.reshape(-1, x.shape[-1]), kernel, self.dtype)
+        if self.has_variable("params", lora.DOWN):
+            down, up = (self.variables["params"][name] for name in (lora.DOWN, lora.UP))
+            y += matmul(matmul(rows, down, self.dtype), up, self.dtype)
         if self.use_bias:
             y += self.param("bias", nn.initializers.zeros, (self.features,)).astype(y.dtype)
         return y.reshape(*x.shape[:-1], self.features)
@@ -32,6 +36,27 @@ class Dense(nn.Module):
 
 def layer_norm(name: str, epsilon: float = 1e-6) -> nn.LayerNorm:
     return nn.LayerNorm(epsilon, dtype=jnp.float32, use_fast_variance=False, name=name)
+
+
+def sinusoids(angles: Float[Array, "... half"]) -> Float[Array, "... 2*half"]:
+    return jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], axis=-1)
+
+
+def rotated(
+    x: Float[Array, "batch tokens heads dim"], positions: Int[Array, "#batch tokens"], base: float
+) -> Float[Array, "batch tokens heads dim"]:
+    """Rotary positions (Su et al. 2021). Channel i turns with channel i + dim / 2, as in transformers."""
+    first, second = jnp.split(x, 2, axis=-1)
+    angles = positions[..., None, None] * base ** -jnp.linspace(0, 1, first.shape[-1], endpoint=False)
+    sin, cos = jnp.sin(angles), jnp.cos(angles)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+
+
+def masked_mean(
+    values: Float[Array, "*shape"], mask: Bool[Array, "*#shape"], density: Float[Array, ""] | None = None
+) -> Float[Array, ""]:
+    """For a part of a batch, `density` is the share of the whole batch's mask that is set, so that parts average."""
+    return jnp.where(mask, values, 0).mean() / jnp.maximum(mask.mean() if density is None else density, 1e-12)
 
 
 def gelu(x: Float[Array, "..."]) -> Float[Array, "..."]:

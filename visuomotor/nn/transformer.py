@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+import itertools
+import operator
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -13,13 +15,13 @@ import jax.numpy as jnp
 
 from visuomotor.config import ComputeConfig
 from visuomotor.nn.attention import attend, masking
-from visuomotor.nn.layers import ACTIVATIONS, Dense, layer_norm
+from visuomotor.nn.layers import ACTIVATIONS, Dense, layer_norm, rotated
 from visuomotor.nn.placement import BATCH, TENSOR, split
 
 if TYPE_CHECKING:
-    from jaxtyping import Array, Float
+    from jaxtyping import Array, Float, Int
 
-    from visuomotor.nn.attention import Bias
+    from visuomotor.nn.attention import Bias, Keys
 
     Tokens = Float[Array, "batch tokens width"]
     Outputs = Float[Array, "batch outputs width"]
@@ -35,6 +37,8 @@ class BlockShape:
     epsilon: float = 1e-6
     rms_norm: bool = False
     head_dim: int = 0  # By default the heads share out the width.
+    key_heads: int = 0  # By default each head has its own keys and values.
+    rotary_base: float = 0.0
     qkv_bias: bool = True
     bias: bool = True  # In the other dense layers.
     # With several, consecutive rows of the batch are a clip's frames, and a token also attends to its earlier selves.
@@ -44,44 +48,81 @@ class BlockShape:
         return nn.RMSNorm(self.epsilon, jnp.float32, name=name) if self.rms_norm else layer_norm(name, self.epsilon)
 
 
+class Setting(NamedTuple):
+    """What all layers share, besides their input."""
+
+    bias: Bias | None = None
+    positions: Int[Array, "#batch tokens"] | None = None  # For a shape with a `rotary_base`.
+    condition: Float[Array, "batch width"] | None = None  # Sets each norm's scale and shift, and gates each update.
+
+
+class Memory(NamedTuple):
+    """A layer's keys, already rotated, and its values: what later tokens need in order to attend to these."""
+
+    keys: Keys
+    values: Keys
+
+
+class Trace(NamedTuple):
+    final: Outputs
+    states: list[Tokens]  # After each layer.
+    memories: list[Memory]
+
+
+def _normed(shape: BlockShape, name: str, x: Tokens, condition: Array | None) -> tuple[Tokens, Array | float]:
+    """The normalised tokens, and the gate on the update that is made from them."""
+    if condition is None:
+        return shape.norm(name)(x), 1.0
+    modulation = Dense(3 * x.shape[-1], kernel_init=nn.initializers.zeros, name=name)(condition)
+    scale, shift, gate = jnp.split(modulation[:, None], 3, axis=-1)
+    return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + shape.epsilon) * (1 + scale) + shift, gate
+
+
 class Block(nn.Module):
     shape: BlockShape
     dtype: str
     attention: str = "auto"
 
     @nn.compact
-    def __call__(self, x: Tokens, outputs: slice, bias: Bias | None = None) -> Outputs:
-        """Every token is attended to, but only those in `outputs` are computed."""
+    def __call__(self, x: Tokens, outputs: slice, setting: Setting, earlier: Memory | None) -> tuple[Outputs, Memory]:
+        """Every token is attended to, after any `earlier` ones, but only those in `outputs` are computed."""
         shape, width, x = self.shape, x.shape[-1], split(x, BATCH)
+        bias, positions, condition = setting
 
         def dense(name: str, features: int, inputs: Array, use_bias: bool = shape.bias) -> Array:
             return Dense(features, self.dtype, use_bias=use_bias, name=name)(inputs)
 
-        def attention(prefix: str, queries: Array, keys: Array, bias: Bias | None) -> Array:
-            def heads(name: str, inputs: Array) -> Array:
-                y = dense(prefix + name, shape.heads * shape.head_dim or width, inputs, shape.qkv_bias)
-                return split(y.reshape(*inputs.shape[:2], shape.heads, -1), BATCH, None, TENSOR)
+        def heads(name: str, inputs: Array, count: int = shape.key_heads or shape.heads) -> Array:
+            y = dense(name, count * (shape.head_dim or width // shape.heads), inputs, shape.qkv_bias)
+            return split(y.reshape(*inputs.shape[:2], count, -1), BATCH, None, TENSOR)
 
-            operands = heads("query", queries), heads("key", keys), heads("value", keys)
-            mixed = attend(*operands, self.dtype, self.attention, bias)
-            return dense(prefix + "out", width, mixed.reshape(*queries.shape[:2], -1))
+        def mixed(name: str, query: Array, memory: Memory, bias: Bias | None) -> Array:
+            y = attend(query, *memory, self.dtype, self.attention, bias)
+            return dense(name, width, y.reshape(*query.shape[:2], -1))
 
         def scaled(name: str, update: Array) -> Array:
             return update * self.param(name, nn.initializers.ones, (width,)) if shape.layer_scale else update
 
-        y, x = shape.norm("attention_norm")(x), x[:, outputs]
+        (y, gate), x = _normed(shape, "attention_norm", x, condition), x[:, outputs]
+        query, key = heads("query", y[:, outputs], shape.heads), heads("key", y)
+        if shape.rotary_base and positions is not None:
+            query = rotated(query, positions[:, outputs], shape.rotary_base)
+            key = rotated(key, positions, shape.rotary_base)
+        own = Memory(key, heads("value", y))
+        memory = jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), earlier, own) if earlier else own
         bias = bias[:, :, outputs] if bias is not None and bias.shape[2] > 1 else bias
-        x += scaled("attention_scale", attention("", y[:, outputs], y, bias))
+        x += gate * scaled("attention_scale", mixed("out", query, memory, bias))
 
         if shape.frames > 1:
             y = _regrouped(shape.norm("time_norm")(x), shape.frames)
             causal = masking(jnp.tri(shape.frames, dtype=bool))[None, None]
-            x += _regrouped(attention("time_", y, y, causal), x.shape[1])
+            query, memory = heads("time_query", y, shape.heads), Memory(heads("time_key", y), heads("time_value", y))
+            x += _regrouped(mixed("time_out", query, memory, causal), x.shape[1])
 
-        y, activation = shape.norm("mlp_norm")(x), ACTIVATIONS[shape.activation]
+        (y, gate), activation = _normed(shape, "mlp_norm", x, condition), ACTIVATIONS[shape.activation]
         hidden = split(dense("up", shape.mlp_width, y), BATCH, None, TENSOR)
         hidden = activation(dense("gate", shape.mlp_width, y)) * hidden if shape.gated else activation(hidden)
-        return x + scaled("mlp_scale", dense("down", width, hidden))
+        return x + gate * scaled("mlp_scale", dense("down", width, hidden)), own
 
 
 def _regrouped(x: Float[Array, "groups*rows tokens width"], rows: int) -> Float[Array, "groups*tokens rows width"]:
@@ -95,29 +136,38 @@ class Transformer(nn.Module):
     compute: ComputeConfig = ComputeConfig()
     final_norm: bool = True
 
-    @nn.compact
     def __call__(self, x: Tokens, outputs: slice, bias: Bias | None = None) -> Outputs:
         """The final states of the tokens in `outputs`. The last layer computes no others."""
-        x, names = x.astype(jnp.float32), [f"block_{layer}" for layer in range(self.layers)]
+        return self.trace(x, Setting(bias), outputs).final
+
+    @nn.compact
+    def trace(self, x: Tokens, setting: Setting, outputs: slice = slice(None), earlier: Sequence[Memory] = ()) -> Trace:
+        """With what each layer leaves. `earlier` has a memory for each layer to attend to as well."""
         block = functools.partial(Block, self.shape, self.dtype, self.compute.attention)
-        finish = self.shape.norm("norm") if self.final_norm else lambda x: x
-        if self.is_initializing() or not (self.compute.scan or self.compute.remat):
-            for name in names:
-                x = block(name=name)(x, outputs if name == names[-1] else slice(None), bias)
-            return finish(x)
+        is_plain = self.is_initializing() or not (self.compute.scan or self.compute.remat)
 
-        def layer(wanted: slice) -> Callable[[Array, Any], Array]:
-            def apply(x: Array, params: Any) -> Any:
-                return block(parent=None).apply({"params": params}, x, wanted, bias)
+        def layer(x: Array, own: tuple[Any, Memory | None], wanted: slice = slice(None)) -> tuple[Array, Any]:
+            def apply(x: Array, params: Any, memory: Memory | None) -> Any:
+                return block(parent=None).apply({"params": params}, x, wanted, setting, memory)
 
-            return jax.checkpoint(apply) if self.compute.remat else apply
+            if is_plain:
+                x, memory = block(name=own[0])(x, wanted, setting, own[1])
+            else:
+                x, memory = (jax.checkpoint(apply) if self.compute.remat else apply)(x, *own)
+            return x, (x, memory)
 
-        # Weights are stored by layer and stacked here, so that a checkpoint does not depend on `scan`.
-        *inner, last = (self.variables["params"][name] for name in names)
-        whole = layer(slice(None))
-        if self.compute.scan and inner:
-            stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *inner)
-            x = jax.lax.scan(lambda x, params: (whole(x, params), None), x, stacked)[0]
+        names = [f"block_{number}" for number in range(self.layers)]
+        weights = names if is_plain else [self.variables["params"][name] for name in names]
+        *inner, last = itertools.zip_longest(weights, earlier)
+        x, left = x.astype(jnp.float32), []
+        if self.compute.scan and inner and not is_plain:
+            # Weights are stored by layer and stacked here, so that a checkpoint does not depend on `scan`.
+            x, stacked = jax.lax.scan(layer, x, jax.tree.map(lambda *leaves: jnp.stack(leaves), *inner))
+            left = [jax.tree.map(operator.itemgetter(number), stacked) for number in range(len(inner))]
         else:
-            x = functools.reduce(whole, inner, x)
-        return finish(layer(outputs)(x, last))
+            for own in inner:
+                x, result = layer(x, own)
+                left.append(result)
+        x, result = layer(x, last, outputs)
+        final = _normed(self.shape, "norm", x, setting.condition)[0] if self.final_norm else x
+        return Trace(final, *map(list, zip(*left, result, strict=True)))

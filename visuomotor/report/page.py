@@ -62,6 +62,21 @@ def plots(panels: Sequence[Plot], caption: str) -> Picture:
     return _drawn(figure, caption)
 
 
+def scatters(panels: Mapping[str, Float[np.ndarray, "points 2"]], groups: np.ndarray, caption: str) -> Picture:
+    """The same points in each panel, coloured by their groups. The ten largest are named."""
+    figure = Figure(figsize=(4.2 * len(panels) + 2.4, 4), layout="constrained")
+    names, counts = np.unique(groups, return_counts=True)
+    named = np.sort(names[np.argsort(-counts, kind="stable")[:10]])
+    for axes, (title, points) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
+        axes.scatter(*points[~np.isin(groups, named)].T, s=9, color="0.8")
+        dots = [axes.scatter(*points[groups == name].T, s=9, color=f"C{n}") for n, name in enumerate(named)]
+        axes.set(title=title, xticks=[], yticks=[])
+    figure.legend(
+        dots, [name.replace("$", r"\$") for name in named], frameon=False, fontsize=9, loc="outside right upper"
+    )
+    return _drawn(figure, caption)
+
+
 def histograms(values: Mapping[str, Float[np.ndarray, " n"]], caption: str) -> Picture:
     """Drawn as bare outlines, since Matplotlib takes a tenth of a second to lay out each set of axes."""
     columns = min(len(values), _HISTOGRAMS_PER_ROW)

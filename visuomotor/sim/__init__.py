@@ -1,1 +1,1 @@
-"""Simulated demonstrations."""
+"""Simulators: demonstrations, and closed-loop evaluation."""

@@ -1,125 +1,126 @@
-"""Meta-World demonstrations by its scripted experts."""
+"""Meta-World: demonstrations by its scripted experts, and a suite of unseen goals for policies."""
 
-import dataclasses
-import json
-import os
-import sys
-import warnings
+import functools
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import grain
 import numpy as np
-from jaxtyping import Float, UInt8
+from jaxtyping import Float
 
-from visuomotor.data.formats.rlds_writer import Steps, write_rlds
+from visuomotor.data import distractor, images
 from visuomotor.errors import UserError
+from visuomotor.settings import validate
+from visuomotor.sim.metaworld_scene import MAX_STEPS, Scene, require_task
 from visuomotor.sim.recording import Recording
+from visuomotor.sim.rollouts import Suite
+from visuomotor.sim.settings import Rollout
 from visuomotor.storage import PathLike
 
 NOISE_MEMORY = 0.9  # Correlation of the action noise between neighbouring steps.
 STEPS_AFTER_SUCCESS = 12
+JPEG_QUALITY = 95
+_UNSEEN = 1  # Ends a rollout's seed, so that it is no recording's.
 
 
 def record(path: PathLike, recording: Recording) -> Path:
     """Writes demonstrations as RLDS, with the tasks in turn. An interrupted recording resumes."""
-    scenes = {task: _Scene(task, recording) for task in recording.tasks}
+    from visuomotor.data.formats.rlds_writer import write_rlds
+
+    scenes = {task: Scene(task, recording) for task in recording.tasks}
     plan = [(task, number) for number in range(recording.episodes) for task in recording.tasks]
-    episodes: Any = grain.MapDataset.source(plan).map(lambda job: scenes[job[0]].demonstrate(job[1]))
-    recipe = f"Meta-World demonstrations: {json.dumps(dataclasses.asdict(recording))}"
+    episodes: Any = grain.MapDataset.source(plan).map(lambda job: _demonstration(scenes[job[0]], recording, *job))
     try:
-        return write_rlds(path, episodes, recipe=recipe)
+        return write_rlds(path, episodes, jpeg_quality=JPEG_QUALITY, recipe=recording.recipe)
     finally:
         for scene in scenes.values():
-            scene.renderer.close()
+            scene.close()
 
 
-def _import_simulator() -> tuple[Any, Any, Any]:
-    if sys.platform == "linux":
-        os.environ.setdefault("MUJOCO_GL", "egl")  # Renders without a screen.
-    try:
-        import mujoco
-        from metaworld.env_dict import ALL_V3_ENVIRONMENTS
-        from metaworld.policies import ENV_POLICY_MAP
-    except ModuleNotFoundError as error:
-        raise UserError('Recording needs Meta-World. In the checkout, run: pip install ".[sim]"') from error
-    except (ImportError, AttributeError, RuntimeError) as error:
-        raise _no_opengl(error) from error
-    return mujoco, ALL_V3_ENVIRONMENTS, ENV_POLICY_MAP
+def _rng(seed: int, task: str, *more: int) -> np.random.Generator:
+    return np.random.default_rng([seed, zlib.crc32(task.encode()), *more])
 
 
-def _no_opengl(error: Exception) -> UserError:
-    return UserError(
-        f"MuJoCo cannot start OpenGL ({error}). On Debian or Ubuntu, run: apt-get install libegl1 libgl1-mesa-dri "
-        "libopengl0. MUJOCO_GL chooses another backend."
-    )
+def _demonstration(scene: Scene, recording: Recording, task: str, number: int) -> dict[str, Any]:
+    """An episode that depends only on the recording's settings, the task and `number`."""
+    steps = _expert_steps(scene, recording, _rng(recording.seed, task, number))
+    frames, states, actions, rewards, solved = map(np.array, zip(*steps, strict=True))
+    return {
+        "observation": dict(zip(recording.cameras, frames.swapaxes(0, 1), strict=True)) | {"state": states},
+        "action": actions.astype(np.float32),
+        "reward": rewards.astype(np.float32),
+        "success": solved,
+        "language_instruction": scene.instruction,
+    }
 
 
-def _require_among(what: str, name: str, known: Sequence[str]) -> None:
-    if name not in known:
-        raise UserError(f"Meta-World has no {what} '{name}'. Choose from: {', '.join(known)}.")
+def _expert_steps(scene: Scene, recording: Recording, rng: np.random.Generator) -> Iterator[tuple[Any, ...]]:
+    scene.reset(rng)
+    noise, since_success = rng.normal(size=3), 0
+    for _ in range(recording.max_steps):
+        # Drifting noise keeps the scene from giving the action away. The gripper gets none.
+        noise = NOISE_MEMORY * noise + np.sqrt(1 - NOISE_MEMORY**2) * rng.normal(size=3)
+        action = np.clip(scene.expert_action() + np.append(recording.noise * noise, 0), -1, 1)
+        frames, hand = list(map(scene.render, recording.cameras.values())), scene.hand
+        reward, success = scene.step(action)
+        yield frames, hand, action, reward, success
+        since_success += bool(since_success or success)
+        if since_success > STEPS_AFTER_SUCCESS:
+            return
 
 
-class _Scene:
-    """One task's environment, expert and renderer."""
+def suite(settings: Rollout, metadata: Mapping[str, Any]) -> Suite:
+    """With the cameras that the policy's data was recorded with, or else `record`'s defaults."""
+    if not metadata.get("recording") and not settings.tasks:
+        raise UserError(
+            "This policy's data is not from `visuomotor record`. Choose its --suite, or name Meta-World's --tasks to "
+            "use the default camera."
+        )
+    if settings.max_steps > MAX_STEPS:
+        raise UserError(f"--max-steps is {settings.max_steps}, and Meta-World allows {MAX_STEPS}.")
+    recording = validate(Recording, metadata.get("recording") or {})
+    for task in (tasks := settings.tasks or recording.tasks):
+        require_task(task)
+    wanted = metadata.get("cameras")
+    cameras = [name for name in recording.cameras if wanted is None or f"observation/{name}" in wanted]
+    make = functools.partial(_Episodes, recording, cameras if metadata.get("recording") else ["image"], settings)
+    protocol = settings.episodes or 25, settings.max_steps or 200, settings.replan
+    return Suite(dict(zip(tasks, tasks, strict=True)), *protocol, 4, settings.environments, make)
 
-    def __init__(self, task: str, recording: Recording) -> None:
-        self.mujoco, environments, experts = _import_simulator()
-        _require_among("task", task, sorted(name.removesuffix("-v3") for name in environments))
-        self.task, self.recording, self.expert = task, recording, experts[f"{task}-v3"]()
-        self.env = env = environments[f"{task}-v3"]()
-        # Fresh, seeded goals in place of the benchmark's fifty; the expert has to see them.
-        env._freeze_rand_vec, env._set_task_called, env.seeded_rand_vec = False, True, True
-        env._partially_observable = False
-        env.__dict__.pop("sawyer_observation_space", None)
 
-        model = env.model
-        _require_among("camera", recording.camera, [model.camera(i).name for i in range(model.ncam)])
-        model.camera(recording.camera).fovy[:] /= recording.zoom
-        model.vis.quality.offsamples = 0
-        model.vis.global_.offwidth = model.vis.global_.offheight = recording.size
-        try:
-            self.renderer = self.mujoco.Renderer(model, recording.size, recording.size)
-        except Exception as error:  # Each OpenGL backend has errors of its own.
-            raise _no_opengl(error) from error
-        for effect in (self.mujoco.mjtRndFlag.mjRND_SHADOW, self.mujoco.mjtRndFlag.mjRND_REFLECTION):
-            self.renderer.scene.flags[effect] = False
+class _Episodes:
+    """Renders only when it is observed, and only the cameras that the policy looks at."""
 
-    def demonstrate(self, number: int) -> Steps:
-        """An episode that depends only on the recording's settings, the task and `number`."""
-        rng = np.random.default_rng([self.recording.seed, zlib.crc32(self.task.encode()), number])
-        frames, states, actions, rewards, solved = map(np.array, zip(*self._steps(rng), strict=True))
-        return {
-            "observation": {"image": frames, "state": states.astype(np.float32)},
-            "action": actions.astype(np.float32),
-            "reward": rewards.astype(np.float32),
-            "success": solved,
-            "language_instruction": self.task.replace("-", " "),
+    def __init__(self, recording: Recording, cameras: list[str], settings: Rollout, task: str) -> None:
+        self.scene, self._names, self._cameras = Scene(task, recording), recording.cameras, cameras
+        self._settings, self._task = settings, task
+        self._film = distractor.load_film() if settings.perturb == "distractor" else None
+
+    def reset(self, number: int) -> None:
+        rng = _rng(self._settings.seed, self._task, number, _UNSEEN)
+        [chance] = rng.spawn(1)  # So that a perturbation leaves the goal as it is.
+        if change := {"camera": self.scene.move_cameras, "lighting": self.scene.relight}.get(self._settings.perturb):
+            change(chance)
+        self.scene.reset(rng)
+        self._steps, self._seed = 0, int(chance.integers(2**31))
+
+    def observe(self) -> dict[str, Any]:
+        """Frames pass through JPEG, as recorded ones have."""
+        frames = {
+            f"observation/{name}": images.decode(images.encode_jpeg(self.picture(name), JPEG_QUALITY))
+            for name in self._cameras
         }
+        return frames | {"observation/state": self.scene.hand, "prompt": self.scene.instruction}
 
-    def _steps(self, rng: np.random.Generator) -> Iterator[tuple[Any, ...]]:
-        self.env.seed(int(rng.integers(2**31)))
-        observation, _ = self.env.reset()
-        noise, since_success = rng.normal(size=3), 0
-        for _ in range(self.recording.max_steps):
-            # Drifting noise keeps the scene from giving the action away. The gripper gets none.
-            noise = NOISE_MEMORY * noise + np.sqrt(1 - NOISE_MEMORY**2) * rng.normal(size=3)
-            action = np.clip(self._expert_action(observation) + np.append(self.recording.noise * noise, 0), -1, 1)
-            frame, hand = self._render(), observation[:4].copy()  # The rest is the objects' poses and the goal.
-            observation, reward, _, _, info = self.env.step(action.astype(np.float32))
-            yield frame, hand, action, reward, bool(info["success"])
-            since_success += bool(since_success or info["success"])
-            if since_success > STEPS_AFTER_SUCCESS:
-                return
+    def picture(self, name: str = "image") -> images.Image:
+        frame = self.scene.render(self._names[name])
+        return frame if self._film is None else distractor.distract(self._film, 1.0, frame, self._seed, self._steps)
 
-    def _expert_action(self, observation: Float[np.ndarray, " values"]) -> Float[np.ndarray, " 4"]:
-        with warnings.catch_warnings(action="ignore"):  # The experts warn whenever they saturate.
-            return np.clip(self.expert.get_action(observation.copy()), -1, 1)
+    def step(self, action: Float[np.ndarray, " 4"]) -> bool:
+        self._steps += 1
+        return self.scene.step(action)[1]
 
-    def _render(self) -> UInt8[np.ndarray, "size size 3"]:
-        self.mujoco.mj_forward(self.env.model, self.env.data)  # Poses are stale after a reset.
-        self.renderer.update_scene(self.env.data, self.recording.camera)
-        frame = self.renderer.render()
-        return frame[::-1, ::-1] if self.recording.camera.startswith("corner") else frame  # These hang upside down.
+    def close(self) -> None:
+        self.scene.close()

@@ -11,6 +11,7 @@ import numpy as np
 from visuomotor import hosts
 from visuomotor.backbones import hub
 from visuomotor.data.clips import ClipSource
+from visuomotor.data.normalization import ActionRange
 from visuomotor.data.splits import Split
 from visuomotor.errors import UserError
 from visuomotor.files import read_json
@@ -79,6 +80,9 @@ class Run:
     def splits(self) -> list[Split]:
         table = self._episodes()
         return [Split(table[f"train_{n}"], table[f"held_out_{n}"]) for n in range(len(self.record["data"]))]
+
+    def action_ranges(self) -> list[ActionRange]:
+        return [ActionRange(**scale) for scale in self.record["action_ranges"]]
 
     def trained_ids(self) -> np.ndarray:
         """The episodes that these weights have seen, in this run or in those that it started from."""

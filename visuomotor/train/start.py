@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -65,8 +65,14 @@ def writable_run(
     spans: Sequence[Span],
     inputs: dict[str, Any],
     parent: Run | None,
+    seen: Sequence[int] | np.ndarray = (),
+    decide: Callable[[Sequence[Split]], dict[str, Any]] = lambda splits: {},
 ) -> Iterator[Run]:
-    """Starts or continues a run, and holds its lock. `inputs` names, by content, what else the weights depend on."""
+    """Starts or continues a run, and holds its lock.
+
+    `inputs` names, by content, what else the weights depend on. `seen` has the episodes that any model among those was
+    trained on, which are never held out. What `decide` returns is recorded when the run begins.
+    """
     for source in sources:
         if f"{path}/".startswith(f"{source.dataset.root}/"):
             raise UserError(f"The workdir {path} is inside the dataset {source.dataset.root}. Choose one outside it.")
@@ -88,9 +94,11 @@ def writable_run(
             workdir.require_same(path, before.record["inputs"], inputs, free)
             workdir.continue_run(before, run := Run(path, before.record | record))
         else:
-            inherited = parent.trained_ids() if parent else np.zeros(0, np.uint64)
+            inherited = np.union1d(
+                *(np.array(ids, np.uint64) for ids in (parent.trained_ids() if parent else (), seen))
+            )
             splits, decided = plan_data(sources, config, inherited)
-            run = Run(path, record | decided | {"id": uuid.uuid4().hex, "inputs": inputs})
+            run = Run(path, record | decided | decide(splits) | {"id": uuid.uuid4().hex, "inputs": inputs})
             trained = [source.dataset.ids[split.train] for source, split in zip(sources, splits, strict=True)]
             workdir.begin_run(run, splits, np.unique(np.concatenate([inherited, *trained])))
         log.info(mixture_table(sources, run.splits(), run.block(sources)).as_text())

@@ -42,6 +42,13 @@ class Separable(Protocol):
         """How many terms the mean is over."""
 
 
+@runtime_checkable
+class Weighing(Protocol):
+    """A task whose terms have different counts. It notes them in each row, before a batch is split."""
+
+    def weighed(self, batch: Tree) -> Tree: ...
+
+
 class TrainState(NamedTuple):
     step: Int[Array, ""]  # Updates made in this stage.
     params: Tree
@@ -83,6 +90,7 @@ def make_step(task: Task, optimizer: optax.GradientTransformation, abstract: Tra
 
     def step(train: TrainState, batch: Tree, key: PRNGKeyArray) -> tuple[TrainState, Metrics]:
         differentiate: Any = jax.value_and_grad(task.loss, has_aux=True)
+        batch = task.weighed(batch) if isinstance(task, Weighing) else batch
         if microbatches > 1 and isinstance(task, Separable):
             differentiate = functools.partial(_accumulate, differentiate, task.count, microbatches)
         with jax.sharding.use_abstract_mesh(getattr(mesh, "abstract_mesh", mesh)):

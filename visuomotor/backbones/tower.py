@@ -1,45 +1,57 @@
-"""DINOv2 (Oquab et al. 2023), with or without registers (Darcet et al. 2023), at any input size."""
+"""The one vision transformer, at any input size: DINOv2, with or without registers, and SigLIP are shapes of it."""
 
 from __future__ import annotations
 
 import dataclasses
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import chex
 import flax.linen as nn
 import jax.numpy as jnp
 import numpy as np
 
+from visuomotor.config import ComputeConfig
 from visuomotor.nn.layers import Dense
 from visuomotor.nn.transformer import BlockShape, Transformer
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float, UInt8
 
-IMAGENET_MEAN = (0.485, 0.456, 0.406)
-IMAGENET_STD = (0.229, 0.224, 0.225)
-
 
 @dataclasses.dataclass(frozen=True)
-class Dinov2Shape:
+class TowerShape:
     width: int
     layers: int
     block: BlockShape
     registers: int = 0
     patch: int = 14
     positions: int = 37  # Side of the learned grid of position embeddings.
-    antialias: bool = False  # How that grid is resampled; the models with registers were trained with it.
+    resampling: Literal["bicubic", "antialiased", "nearest"] = "bicubic"  # Of that grid, as in the model's training.
+    class_token: bool = True
+    mean: tuple[float, ...] = (0.485, 0.456, 0.406)
+    std: tuple[float, ...] = (0.229, 0.224, 0.225)
+
+    @property
+    def prefix(self) -> int:
+        return self.class_token + self.registers
+
+    def resampled(self, side: int) -> Float[np.ndarray, "side positions"]:
+        if self.resampling != "nearest":
+            return bicubic_weights(self.positions, side, self.resampling == "antialiased")
+        places = np.arange(side, dtype=np.float32) * np.float32(1 / side)  # Ties fall as in PyTorch's float32.
+        return np.eye(self.positions, dtype=np.float32)[(places * self.positions).astype(int)]
 
 
-class Dinov2(nn.Module):
-    shape: Dinov2Shape
+class VisionTower(nn.Module):
+    shape: TowerShape
     dtype: str = "float32"
+    compute: ComputeConfig = ComputeConfig()
 
     @nn.compact
     def __call__(
         self, pixels: Float[Array, "batch height width 3"], outputs: slice = slice(None)
     ) -> Float[Array, "batch tokens channels"]:
-        """The class token, the registers, then the patches row by row. Pixels past the last whole patch are unused."""
+        """Any class token and registers, then the patches row by row. Pixels past the last whole patch are unused."""
         chex.assert_shape(pixels, (None, None, None, 3))
         shape, patch, batch = self.shape, self.shape.patch, len(pixels)
         rows, columns = pixels.shape[1] // patch, pixels.shape[2] // patch
@@ -47,22 +59,26 @@ class Dinov2(nn.Module):
         patches = patches.swapaxes(2, 3).reshape(batch, rows * columns, -1)
 
         init = nn.initializers.normal(0.02)
-        prefix = self.param("prefix", init, (1 + shape.registers, shape.width))
+        prefix = (
+            self.param("prefix", init, (shape.prefix, shape.width)) if shape.prefix else jnp.zeros((0, shape.width))
+        )
         grid = self.param("positions", init, (shape.positions, shape.positions, shape.width))
         if (rows, columns) != grid.shape[:2]:
-            down, across = (bicubic_weights(shape.positions, side, shape.antialias) for side in (rows, columns))
+            down, across = map(shape.resampled, (rows, columns))
             grid = jnp.einsum("yi,xj,ijc->yxc", down, across, grid, precision="highest")
 
         x = Dense(shape.width, self.dtype, name="patches")(patches) + grid.reshape(rows * columns, -1)
         x = jnp.concatenate([jnp.broadcast_to(prefix, (batch, *prefix.shape)), x], axis=1)
-        return Transformer(shape.layers, shape.block, self.dtype, name="encoder")(x, outputs)
+        return Transformer(shape.layers, shape.block, self.dtype, self.compute, name="encoder")(x, outputs)
+
+    def patch_states(self, frames: UInt8[Array, "batch size size 3"]) -> Float[Array, "batch patches channels"]:
+        pixels = (frames / 255 - jnp.array(self.shape.mean)) / jnp.array(self.shape.std)
+        return self(pixels, slice(self.shape.prefix, None))
 
     def pooled(self, frames: UInt8[Array, "batch size size 3"], grid: int) -> Float[Array, "batch cells channels"]:
         """Patch features averaged over grid x grid cells."""
-        pixels = (frames / 255 - jnp.array(IMAGENET_MEAN)) / jnp.array(IMAGENET_STD)
-        patches = self(pixels, slice(1 + self.shape.registers, None))
         side = pooling_weights(frames.shape[1] // self.shape.patch, grid)
-        return jnp.einsum("sp,bpc->bsc", np.kron(side, side), patches, precision="highest")
+        return jnp.einsum("sp,bpc->bsc", np.kron(side, side), self.patch_states(frames), precision="highest")
 
 
 def bicubic_weights(source: int, target: int, antialias: bool) -> Float[np.ndarray, "target source"]:

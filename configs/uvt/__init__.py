@@ -1,0 +1,1 @@
+"""UVT: its VAE, and policies."""

@@ -1,0 +1,133 @@
+"""A trained policy, for use on a robot's observations."""
+
+import functools
+import logging
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Float32
+
+from visuomotor.errors import UserError
+from visuomotor.policy import requests
+from visuomotor.policy.backbones import Observation
+from visuomotor.policy.config import PolicyConfig, Sizes, without_recomputing
+from visuomotor.policy.labels import find_target
+from visuomotor.policy.model import PolicyModel, build_model
+from visuomotor.policy.robot import stored_robots, widened
+from visuomotor.policy.senses import open_senses
+from visuomotor.policy.weights import read_variables
+from visuomotor.settings import validate
+from visuomotor.storage import PathLike
+from visuomotor.train.compilation import use_compilation_cache
+from visuomotor.train.run_folder import Run, open_run
+
+log = logging.getLogger(__name__)
+
+_act = jax.jit(PolicyModel.act, static_argnums=0)
+
+
+class Network:
+    """A run's latest weights, with the preprocessing that it recorded."""
+
+    def __init__(self, run: Run) -> None:
+        if (system := run.record["config"].get("system")) != PolicyConfig.system:
+            raise UserError(f"{run.path} is a run of {system}, not of a policy. Train one, such as uvt/small.")
+        use_compilation_cache()
+        self.run, self.step, self.config = run, run.latest()[1], validate(PolicyConfig, run.record["config"])
+        self.robots, self.senses = stored_robots(run.record, run.path), open_senses(self.config, run.backbone)
+        if "sizes" not in run.record or run.record["inputs"].get("resize") != self.senses.METHOD:
+            raise UserError(
+                f"{run.path} lacks its sizes, or resizes frames in a way unknown here. Restore its run.json."
+            )
+        self.sizes = validate(Sizes, run.record["sizes"])
+        self.model = build_model(
+            without_recomputing(self.config), self.sizes, find_target(self.config.target.kind).model, self.senses.vlm
+        )
+        self.variables = read_variables(run, self.model)
+
+    def __call__(self, observation: Observation) -> Float32[np.ndarray, "batch horizon action"]:
+        """Normalised chunks. Batches are padded to a power of two, so that few are compiled."""
+        count = len(observation["state"])
+        rows = np.minimum(np.arange(1 << (count - 1).bit_length()), count - 1)
+        return np.asarray(_act(self.model, self.variables, {name: x[rows] for name, x in observation.items()}))[:count]
+
+
+class Policy:
+    """Observations in, with openpi's keys, and chunks of commands out, as the robot's dataset stored them."""
+
+    def __init__(self, network: Network, source: str = "") -> None:
+        acting = {robot.name: (robot, scale) for robot, scale in network.robots if robot.dimensions}
+        if not acting:
+            raise UserError(f"{network.run.path} has seen only video. Fine-tune it on a robot's data, with init_from.")
+        if (source := source or (next(iter(acting)) if len(acting) == 1 else "")) not in acting:
+            raise UserError(f"Say which robot this is, with --source or source=. The run has: {', '.join(acting)}.")
+        self.network, (self.robot, self._scale) = network, acting[source]
+
+    @functools.cached_property
+    def metadata(self) -> dict[str, Any]:
+        """Plain values only: a server sends this to each client."""
+        robot, network = self.robot, self.network
+        cameras = {
+            keys[0]: [*robot.frames.get(name, (224, 224)), 3] for name, keys in requests.camera_keys(robot).items()
+        }
+        state = {keys[0]: [robot.state_fields[field]] for field, keys in requests.state_keys(robot).items()}
+        return {
+            "policy": f"{network.run.record['id']}/{network.step}/{robot.name}",
+            "cameras": cameras,
+            "state": state,
+            "needs_prompt": robot.has_instructions,
+            "horizon": network.sizes.horizon,
+            "action_dim": robot.commands(self._scale, np.zeros(network.sizes.action)).size,
+            "recording": robot.recording,
+        }
+
+    def infer(self, observation: Mapping[str, Any]) -> dict[str, Any]:
+        """As openpi's policies do: `actions` is float32 [horizon, dim]."""
+        began = time.perf_counter()
+        return {
+            "actions": self.act([observation])[0],
+            "policy_timing": {"infer_ms": 1e3 * (time.perf_counter() - began)},
+        }
+
+    def act(self, observations: Sequence[Mapping[str, Any]]) -> Float32[np.ndarray, "batch horizon dim"]:
+        """`infer` for several observations at once."""
+        senses, sizes, robot = self.network.senses, self.network.sizes, self.robot
+        if isinstance(observations, Mapping) or not len(observations):
+            raise UserError("act() takes a list of one or more observations. infer() takes one.")
+        parsed = [requests.parse_request(one, robot, robot.has_instructions) for one in observations]
+        filmed = np.tile(np.array(list(map(bool, robot.cameras)), bool), (len(parsed), 1))
+        frames = np.zeros((*filmed.shape, senses.size, senses.size, 3), np.uint8)
+        for row, slot in np.argwhere(filmed):
+            frames[row, slot] = senses.resize(parsed[row].frames[slot])
+        chunks = self.network(
+            {
+                "text": senses.text([one.instruction for one in parsed], filmed),
+                "cameras": senses.see(frames),
+                "filmed": filmed,
+                "state": robot.standard_state(np.stack([one.state for one in parsed]), sizes.state),
+                "dimensions": np.tile(widened(np.array(robot.dimensions), sizes.action), (len(parsed), 1)),
+            }
+        )
+        if not np.isfinite(chunks).all():
+            raise UserError(
+                f"The policy's actions are not finite, so the weights in {self.network.run.path} are damaged."
+            )
+        return robot.commands(self._scale, chunks)
+
+    def example(self) -> dict[str, Any]:
+        """A blank observation with every key that this policy needs."""
+        cameras = {key: np.zeros(shape, np.uint8) for key, shape in self.metadata["cameras"].items()}
+        state = {key: np.zeros(shape, np.float32) for key, shape in self.metadata["state"].items()}
+        return cameras | state | {requests.PROMPT: ""}
+
+
+def load_policy(workdir: PathLike, source: str = "") -> Policy:
+    """A run's latest weights, compiled and ready. `source` chooses the robot if the run had several."""
+    policy = Policy(Network(run := open_run(workdir)), source)
+    if note := run.unfinished():
+        log.warning(f"{run.path}: {note}")
+    policy.infer(policy.example())
+    return policy

@@ -1,0 +1,186 @@
+"""A policy as pure functions of its variables, and as a task for the trainer. Only JAX's own stack is needed here."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from visuomotor.backbones.vlm import VlmShape
+from visuomotor.nn import flow, lora
+from visuomotor.nn.precision import resolve_dtype
+from visuomotor.policy.backbones import FeatureBackbone, Observation, Reading, VlmBackbone
+from visuomotor.policy.config import BackboneConfig, PolicyConfig, Sizes
+from visuomotor.policy.heads import FlowExpert, RegressionHead
+from visuomotor.policy.targets import CONSTANTS, Actions, Batch, Estimate, Params
+from visuomotor.train.outline import Outline
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Float, PRNGKeyArray, Scalar
+
+    from visuomotor.policy.heads import Values
+
+PRETRAINED = ("backbone", "vlm")
+
+
+def joined(*trees: Params) -> Params:
+    """Later trees' leaves replace earlier ones'."""
+    return unflatten_dict({path: leaf for tree in trees for path, leaf in flatten_dict(tree).items()})
+
+
+@dataclasses.dataclass(frozen=True)
+class PolicyModel:
+    """Its variables are the trainer's `params`, which are trained, joined with its `state`, which are not."""
+
+    backbone: Any
+    head: Any
+    target: Actions
+    tuning: BackboneConfig
+
+    @property
+    def is_flow(self) -> bool:
+        return isinstance(self.head, FlowExpert)
+
+    @property
+    def has_vlm(self) -> bool:
+        return isinstance(self.backbone, VlmBackbone)
+
+    def observation_shapes(self, batch: int) -> Observation:
+        sizes = self.target.sizes
+        shapes = {
+            "cameras": ((sizes.cameras, *sizes.frame), jnp.uint8 if self.has_vlm else jnp.float16),
+            "filmed": ((sizes.cameras,), bool),
+            "text": ((sizes.text,), jnp.int32 if self.has_vlm else jnp.float32),
+            "state": ((sizes.state,), jnp.float32),
+            "dimensions": ((sizes.action,), bool),
+        }
+        return {name: jax.ShapeDtypeStruct((batch, *shape), dtype) for name, (shape, dtype) in shapes.items()}
+
+    def outline(self, config: PolicyConfig) -> Outline:
+        sizes, rows = self.target.sizes, config.batch_size
+        chunk = jax.ShapeDtypeStruct((rows, sizes.horizon, sizes.action), jnp.float32)
+        batch = self.observation_shapes(rows) | {"actions": chunk, "action_mask": chunk.update(dtype=bool)}
+        if sizes.label:
+            batch["label"] = jax.ShapeDtypeStruct((rows, *sizes.label), jnp.int32 if sizes.entries else jnp.float32)
+            batch["label_mask"] = jax.ShapeDtypeStruct((rows,), bool)
+        return Outline("policy", config.steps, self, config.optimizer, config.compute.microbatches, batch)
+
+    def init(self, key: PRNGKeyArray) -> tuple[Params, Params]:
+        """A VLM's weights are zeros here, to be loaded."""
+        keys, sizes = jax.random.split(key, 4), self.target.sizes
+        observation = jax.tree.map(jnp.zeros_like, self.observation_shapes(1))
+        reading, backbone = self.backbone.init_with_output(keys[0], observation)
+        inputs = (self._noise(keys[1], observation), jnp.ones(1)) if self.is_flow else (observation["state"], None)
+        variables = {
+            "backbone": backbone["params"],
+            "head": self.head.init(keys[1], reading, *inputs)["params"],
+            "target": self.target.init(keys[2], reading.trace.final.shape[-1]),
+        }
+        if not self.has_vlm:
+            scaling = {"mean": jnp.zeros(sizes.frame), "spread": jnp.ones(sizes.frame[-1])}
+            variables[CONSTANTS] = {f"camera_{n}": scaling for n in range(sizes.cameras)}
+        leaves = {
+            path: jnp.zeros_like(x) if path[:2] == PRETRAINED else x for path, x in flatten_dict(variables).items()
+        }
+        tuned = {path: x for path, x in leaves.items() if path[:2] == PRETRAINED and self._is_tuned(path[2])}
+        fixed = {path: x for path, x in leaves.items() if CONSTANTS in path or path[:2] == PRETRAINED}
+        if self.tuning.tuning == "full":
+            fixed = {path: x for path, x in fixed.items() if path not in tuned}
+        elif self.tuning.tuning == "lora":
+            leaves |= lora.adapters(keys[3], tuned, self.tuning.lora_rank)
+        return unflatten_dict({path: x for path, x in leaves.items() if path not in fixed}), unflatten_dict(fixed)
+
+    def _is_tuned(self, part: str) -> bool:
+        return part != "tower" or self.tuning.tune_vision
+
+    def count(self, batch: Batch) -> int:
+        return len(batch["actions"])
+
+    def weighed(self, batch: Batch) -> Batch:
+        masks = {kind: batch[f"{kind}_mask"] for kind in ("action", "label") if f"{kind}_mask" in batch}
+        return batch | {f"{kind}_density": jnp.full(len(mask), mask.mean()) for kind, mask in masks.items()}
+
+    def loss(self, params: Params, state: Params, batch: Batch, key: PRNGKeyArray) -> tuple[Scalar, tuple[Params, Any]]:
+        variables, batch = (
+            joined(params, state),
+            batch | {"actions": jnp.where(batch["action_mask"], batch["actions"], 0)},
+        )
+        reading, own = self._read(variables, batch), variables.get("target", {})
+        clean, weights = self.target.clean(own, batch), {"params": variables["head"]}
+        if self.is_flow:
+            noise_key, time_key = jax.random.split(key)
+            times = flow.draw_times(time_key, self.count(batch))
+            wanted = jax.tree.map(jnp.subtract, self._noise(noise_key, batch), clean)
+            predicted = self.head.apply(weights, reading, noisy := flow.advanced(clean, wanted, times), times)
+            values = flow.advanced(noisy, predicted, -times)
+        else:
+            wanted, values = clean, (predicted := self.head.apply(weights, reading, batch["state"], key))
+        errors, summary = jax.tree.map(jnp.subtract, predicted, wanted), reading.of_queries(reading.trace.final).mean(1)
+        estimate = Estimate(values, errors, jnp.square if self.is_flow else jnp.abs, summary)
+        loss, metrics = self.target.loss(own, estimate, batch)
+        return loss, (state, metrics)
+
+    def act(self, variables: Params, observation: Observation) -> Float[Array, "batch horizon action"]:
+        """Normalised. The flow's noise follows from the robot's state, so an observation always gets the same chunk."""
+        reading, weights, state = (
+            self._read(variables, observation),
+            {"params": variables["head"]},
+            observation["state"],
+        )
+
+        def own_noise(seed: Array, dimensions: Array) -> Values:
+            return jax.tree.map(lambda x: x[0], self._noise(jax.random.key(seed), {"dimensions": dimensions[None]}))
+
+        def velocity(noisy: Values, times: Array) -> Values:
+            return _within(self.head.apply(weights, reading, noisy, times), observation["dimensions"])
+
+        if self.is_flow:
+            noise = jax.vmap(own_noise)(jnp.asarray(state).view(jnp.uint32).sum(1), observation["dimensions"])
+            values = flow.integrate(velocity, noise, self.head.config.flow_steps)
+        else:
+            values = self.head.apply(weights, reading, state, None)
+        return self.target.actions(variables.get("target", {}), values).clip(-1, 1)
+
+    def _read(self, variables: Params, observation: Observation) -> Reading:
+        if scalings := variables.get(CONSTANTS):
+            own = [scalings[f"camera_{n}"] for n in range(len(scalings))]
+            mean, spread = (jnp.stack([one[name] for one in own]) for name in ("mean", "spread"))
+            observation = observation | {"cameras": (observation["cameras"] - mean) / spread[:, None]}
+        return self.backbone.apply({"params": variables["backbone"]}, observation)
+
+    def _noise(self, key: PRNGKeyArray, observation: Observation) -> Values:
+        groups, dimensions = self.target.groups, observation["dimensions"]
+        keys = jax.random.split(key, len(groups))
+        noise = {
+            name: jax.random.normal(k, (len(dimensions), *size)) for (name, *size), k in zip(groups, keys, strict=True)
+        }
+        return _within(noise, dimensions)
+
+
+def _within(values: Values, dimensions: Array) -> Values:
+    """A dimension that a robot lacks stays at zero all along the flow."""
+    return {name: x * dimensions[:, None] if name == "actions" else x for name, x in values.items()}
+
+
+def build_model(config: PolicyConfig, sizes: Sizes, target: type[Actions], vlm: VlmShape | None) -> PolicyModel:
+    common, head = (resolve_dtype(config.dtype), config.compute), config.head
+    goal, queries, is_flow = (
+        target(config.target, sizes),
+        target.READOUTS or config.backbone.queries,
+        head.kind == "flow",
+    )
+    backbone = (
+        VlmBackbone(vlm, config.backbone.text_tokens, queries, is_flow, *common)
+        if vlm
+        else FeatureBackbone(config.backbone, queries, *common)
+    )
+    if is_flow:
+        return PolicyModel(
+            backbone, FlowExpert(head, goal.groups, backbone.block, not goal.READOUTS, *common), goal, config.backbone
+        )
+    return PolicyModel(
+        backbone, RegressionHead(head, goal.groups, sizes.horizon, not goal.READOUTS, *common), goal, config.backbone
+    )

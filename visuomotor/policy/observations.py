@@ -1,0 +1,120 @@
+"""Observations at steps of recorded episodes, as the model takes them."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool
+
+from visuomotor.backbones.extractor import FeatureExtractor
+from visuomotor.backbones.features import ClipFeatures
+from visuomotor.data import images
+from visuomotor.data.clips import ClipSource, Picks, reads_from_bucket
+from visuomotor.data.frames import require_undamaged
+from visuomotor.data.selectors import Selector
+from visuomotor.data.splits import Split
+from visuomotor.policy.backbones import Observation
+from visuomotor.policy.config import Sizes
+from visuomotor.policy.robot import Robot, widened
+from visuomotor.policy.senses import FeatureSenses, Senses
+from visuomotor.storage import overlapped
+
+Featurize = Callable[[Sequence[ClipSource], Sequence[Split], FeatureExtractor], ClipFeatures]
+
+
+@dataclasses.dataclass(frozen=True)
+class _View:
+    """One camera of one source."""
+
+    source: ClipSource
+    filmed: Bool[np.ndarray, " episodes"]
+    features: ClipFeatures | None
+
+
+class Observations:
+    def __init__(
+        self,
+        sources: Sequence[ClipSource],
+        splits: Sequence[Split],
+        robots: Sequence[Robot],
+        senses: Senses,
+        sizes: Sizes,
+        featurize: Featurize,
+    ) -> None:
+        self.sources, self.robots, self.senses, self.sizes = sources, robots, senses, sizes
+        self._views = {
+            (number, slot): _view(sources[number], splits[number], camera, senses, featurize)
+            for number, robot in enumerate(robots)
+            for slot, camera in enumerate(robot.cameras)
+            if camera
+        }
+        self._dimensions = np.stack([widened(np.array(robot.dimensions, bool), sizes.action) for robot in robots])
+        from_columns = (view.features.is_remote for view in self._views.values() if view.features)
+        self.is_remote = any(from_columns) or (bool(senses.vlm) and reads_from_bucket(sources))
+
+    def __call__(self, picks: Picks, seeds: np.ndarray | None = None) -> Observation:
+        """A pick with a seed other than 0 is augmented."""
+        count, sizes = len(picks.source), self.sizes
+        seeds = np.zeros(count, int) if seeds is None else seeds
+        cameras = np.zeros((count, sizes.cameras, *sizes.frame), np.uint8 if self.senses.vlm else np.float16)
+        filmed, state = np.zeros((count, sizes.cameras), bool), np.zeros((count, sizes.state), np.float32)
+        for number in set(picks.source.tolist()):
+            rows = np.flatnonzero(picks.source == number)
+            dataset, robot = self.sources[number].dataset, self.robots[number]
+            selectors, steps = (
+                list(itertools.starmap(Selector, robot.state)),
+                dataset.first_steps[picks.episode[rows]] + picks.start[rows],
+            )
+            raw = np.concatenate([dataset.read_columns(selectors, step, step + 1) for step in steps.tolist()])
+            state[rows] = robot.standard_state(raw, sizes.state)
+            for slot in range(sizes.cameras):
+                if (view := self._views.get((number, slot))) and len(seen := rows[view.filmed[picks.episode[rows]]]):
+                    own = picks.take(seen)._replace(source=np.zeros(len(seen), int))
+                    cameras[seen, slot], filmed[seen, slot] = self._see(view, own, seeds[seen], slot), True
+        episodes = zip(picks.source.tolist(), picks.episode.tolist(), strict=True)
+        text = self.senses.text(
+            [self.sources[source].dataset[number].instruction for source, number in episodes], filmed
+        )
+        return {
+            "cameras": cameras,
+            "filmed": filmed,
+            "text": text,
+            "state": state,
+            "dimensions": self._dimensions[picks.source],
+        }
+
+    def _see(self, view: _View, picks: Picks, seeds: np.ndarray, slot: int) -> Any:
+        def frame(number: int, step: int, seed: int) -> images.Image:
+            episode = view.source.dataset[number]
+            image = self.senses.resize(episode.frames(episode.camera, [step])[0])
+            return images.Augmentation.draw(np.random.default_rng([seed, slot])).apply(image) if seed else image
+
+        if not view.features:
+            return overlapped(
+                frame, picks.episode.tolist(), picks.start.tolist(), seeds.tolist(), remote=self.is_remote
+            )
+        features = np.empty((len(seeds), 1, *self.sizes.frame), np.float16)
+        if len(clean := np.flatnonzero(seeds == 0)):
+            features[clean] = view.features.clean(picks.take(clean))
+        for row in np.flatnonzero(seeds):
+            features[row] = view.features.augmented(
+                picks.take(slice(row, row + 1)), np.random.default_rng([seeds[row], slot])
+            )
+        return features[:, 0]
+
+
+def _view(source: ClipSource, split: Split, camera: str, senses: Senses, featurize: Featurize) -> _View:
+    dataset, filmed = source.dataset, np.ones(len(source.dataset), bool)
+    if camera != dataset.camera:
+        if (damaged := split.episodes[dataset.damaged_in(camera)[split.episodes]]).size and not dataset.skip_damaged:
+            require_undamaged(dataset[damaged[0]], camera)
+        record, filmed = (
+            dataclasses.replace(dataset.record, camera=camera, other_camera=None),
+            dataset.filmed_by(camera),
+        )
+        source = dataclasses.replace(source, dataset=dataclasses.replace(dataset, record=record))
+    own = Split(*(episodes[filmed[episodes]] for episodes in split))
+    has_features = isinstance(senses, FeatureSenses) and len(own.episodes)
+    return _View(source, filmed, featurize([source], [own], senses.extractor) if has_features else None)  # type: ignore[union-attr]

@@ -1,0 +1,129 @@
+"""Frames and instructions as a backbone takes them. Training and serving both go through here."""
+
+import functools
+import itertools
+import re
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from jaxtyping import Bool, Float16, Float32, Int32, UInt8
+
+from visuomotor.backbones import dinov2_import, hub, smolvlm_import, smolvlm_prompt
+from visuomotor.backbones.extractor import FeatureExtractor
+from visuomotor.backbones.features import load_extractor
+from visuomotor.backbones.vlm import VlmShape
+from visuomotor.backbones.vocabulary import VOCABULARY
+from visuomotor.data import images
+from visuomotor.errors import UserError
+from visuomotor.files import staged
+from visuomotor.policy.backbones import PADDING
+from visuomotor.policy.config import FEATURES, PolicyConfig
+from visuomotor.storage import copy_files
+
+WORD_BUCKETS = 512
+QUESTION = "What action should the robot take to {}?"
+MAX_INSTRUCTION = 10_000  # Characters.
+_REMEMBERED = 4096
+
+Frames = UInt8[np.ndarray, "batch cameras size size 3"]
+Filmed = Bool[np.ndarray, "batch cameras"]
+
+
+def _words(instruction: str) -> str:
+    """Case, spacing and a full stop differ between datasets and clients, and mean nothing."""
+    return " ".join(instruction.casefold().split()).removesuffix(".")
+
+
+@functools.lru_cache(_REMEMBERED)
+def bag_of_words(instruction: str) -> Float32[np.ndarray, " buckets"]:
+    """Hashed words and pairs of words, at unit length."""
+    words = re.findall(r"\w+", _words(instruction))
+    buckets = [zlib.crc32(term.encode()) % WORD_BUCKETS for term in [*words, *map(" ".join, itertools.pairwise(words))]]
+    counts = np.bincount(np.array(buckets, int), minlength=WORD_BUCKETS)
+    return (counts / np.maximum(np.linalg.norm(counts), 1)).astype(np.float32)
+
+
+class FeatureSenses:
+    METHOD = images.RESIZE_METHOD
+    vlm = None
+
+    def __init__(self, config: PolicyConfig, folder: Path) -> None:
+        self.config, self.folder, self.size = config, folder, config.features.image_size
+        self.frame = config.features.grid**2, dinov2_import.read_shape(folder).width
+
+    @functools.cached_property
+    def extractor(self) -> FeatureExtractor:
+        return load_extractor(hub.local_model(self.folder), self.config.features, self.config.dtype)
+
+    def keep_in(self, target: Path) -> None:
+        hub.copy_model(self.folder, target)
+
+    def resize(self, image: images.Image) -> images.Image:
+        return images.resize(image, self.size)
+
+    def see(self, frames: Frames) -> Float16[np.ndarray, "batch cameras cells channels"]:
+        if not (count := frames.shape[0] * frames.shape[1]):
+            return np.zeros((*frames.shape[:2], *self.frame), np.float16)
+        return self.extractor.for_calls_of(count)(frames)
+
+    def text(self, instructions: Sequence[str], filmed: Filmed) -> Float32[np.ndarray, "batch buckets"]:
+        return np.stack(list(map(bag_of_words, instructions)))
+
+
+class VlmSenses:
+    METHOD = smolvlm_prompt.RESIZE_METHOD
+
+    def __init__(self, config: PolicyConfig, folder: Path) -> None:
+        self.folder, self.size, self._tokens = folder, config.backbone.image_size, config.backbone.text_tokens
+        self.vlm, self.frame = smolvlm_import.read_shape(folder), (self.size, self.size, 3)
+        self._template = smolvlm_prompt.Template(folder)
+        self._opening, self._image = self._template.opening(), self._template.image(image_tokens(config, self.vlm))
+        self._question = functools.lru_cache(_REMEMBERED)(self._padded_question)
+
+    def keep_in(self, target: Path) -> None:
+        """The weights are in the checkpoints."""
+        with staged(target, exclusive=True, last="config.json") as draft:
+            copy_files(self.folder, draft, ["config.json", VOCABULARY])
+
+    def resize(self, image: images.Image) -> images.Image:
+        return smolvlm_prompt.resize(image, self.size)
+
+    def see(self, frames: Frames) -> Frames:
+        return frames
+
+    def text(self, instructions: Sequence[str], filmed: Filmed) -> Int32[np.ndarray, "batch tokens"]:
+        """Each camera has its own place in the prompt, which is padding where the robot lacks it."""
+        cameras = np.where(filmed[..., None], self._image, PADDING).reshape(len(filmed), -1)
+        parts = np.tile(self._opening, (len(filmed), 1)), cameras, list(map(self._question, instructions))
+        return np.hstack(parts).astype(np.int32)
+
+    def _padded_question(self, instruction: str) -> list[int]:
+        [ids] = self._template.questions([QUESTION.format(_words(instruction))])
+        if len(ids) > self._tokens:
+            raise UserError(
+                f"The prompt for {instruction[:80]!r} has {len(ids)} tokens, and the policy takes {self._tokens}. "
+                "Shorten it, or train with a larger backbone.text_tokens."
+            )
+        return ids + [PADDING] * (self._tokens - len(ids))
+
+
+Senses = FeatureSenses | VlmSenses
+
+
+def image_tokens(config: PolicyConfig, vlm: VlmShape) -> int:
+    if (size := config.backbone.image_size) % vlm.token_side:
+        raise UserError(f"backbone.image_size is {size}. Set it to a multiple of {vlm.token_side}.")
+    return (size // vlm.token_side) ** 2
+
+
+def model_name(config: PolicyConfig) -> str:
+    return config.features.backbone if config.backbone.model == FEATURES else config.backbone.model
+
+
+def open_senses(config: PolicyConfig, folder: Path | None = None) -> Senses:
+    """From a run's own copy of the frozen model, or else from the one that the config names."""
+    if config.backbone.model == FEATURES:
+        return FeatureSenses(config, folder or dinov2_import.find_dinov2(model_name(config)))
+    return VlmSenses(config, folder or smolvlm_import.find_smolvlm(model_name(config)))

@@ -1,0 +1,91 @@
+"""A policy's weights: those that a run starts from, and a finished run's, checked leaf by leaf."""
+
+import logging
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from visuomotor.errors import UserError
+from visuomotor.nn import lora
+from visuomotor.policy.backbones import Observation
+from visuomotor.policy.model import PRETRAINED, PolicyModel, joined
+from visuomotor.policy.targets import CONSTANTS, Params
+from visuomotor.train.run_folder import Run
+
+log = logging.getLogger(__name__)
+
+# Layers whose size or presence follows the robot or the target. Only these may start anew under `init_from`.
+_OF_THE_DATA = re.compile(r"camera_\d+(_cells)?|state|body|places|(?!time_)\w+_(in|out)|probe")
+
+
+def feature_scaling(sample: Observation) -> Params:
+    """Each cell's mean, so that what stays in place is taken out, and each channel's spread around it."""
+    scalings = {}
+    for slot in range(sample["filmed"].shape[1]):
+        if len(features := sample["cameras"][sample["filmed"][:, slot], slot].astype(np.float32)):
+            variance = features.var(0).mean(0)
+            scalings[f"camera_{slot}"] = {
+                "mean": features.mean(0),
+                "spread": np.sqrt(variance + 0.01 * variance.mean() + 1e-8),
+            }
+    return {CONSTANTS: scalings}
+
+
+def read_variables(run: Run, model: PolicyModel) -> Params:
+    """The latest checkpoint's, with any LoRA factors multiplied in."""
+    span, step = run.latest()
+    stored, wanted = (
+        flatten_dict(joined(*trees)) for trees in (run.model(span), jax.eval_shape(model.init, jax.random.key(0)))
+    )
+    if faults := _misfits(stored, wanted) + [
+        f"{'/'.join(path)} is unexpected" for path in stored if path not in wanted
+    ]:
+        raise UserError(
+            f"The checkpoint of step {step:,} in {run.path} does not match its run.json: {_listed(faults)}."
+        )
+    return unflatten_dict(lora.merged(stored))
+
+
+def inherited(parent: Run, fresh: Params, same_labels: bool) -> Params:
+    """The variables of `fresh` that start from the parent's."""
+    theirs = lora.merged(flatten_dict(joined(*parent.model(parent.latest()[0]))))
+    ours = {path: leaf for path, leaf in flatten_dict(fresh).items() if path[-1] not in (lora.DOWN, lora.UP)}
+    unfit = [path for path in ours if path not in theirs or theirs[path].shape != ours[path].shape]
+    layers = {path[:2] for path in unfit if path[0] == "target" or _OF_THE_DATA.fullmatch(path[1])}
+    layers |= {path[:2] for path in ours if path[0] == "target" and not same_labels}
+    kept = {path: leaf for path, leaf in ours.items() if path[:2] not in layers}
+    if faults := _misfits(theirs, kept):
+        raise UserError(
+            f"The weights of init_from, {parent.path}, do not fit this run: {_listed(faults)}. "
+            "Match its backbone and head."
+        )
+    if layers:
+        log.info(f"These layers do not come from {parent.path}: {', '.join(sorted(map('/'.join, layers)))}.")
+    return jax.device_get(unflatten_dict({path: theirs[path] for path in kept}))
+
+
+def pretrained(params: Params) -> Params:
+    return unflatten_dict({PRETRAINED: params})
+
+
+def replaced(tree: Params, values: Params) -> Params:
+    """With each leaf that `values` also has taken from there."""
+    new = flatten_dict(values)
+    return unflatten_dict({path: new.get(path, leaf) for path, leaf in flatten_dict(tree).items()})
+
+
+def _misfits(stored: Mapping[Any, Any], wanted: Mapping[Any, Any]) -> list[str]:
+    return [
+        f"{'/'.join(path)} "
+        + (f"has the shape {stored[path].shape}, not {leaf.shape}" if path in stored else "is missing")
+        for path, leaf in wanted.items()
+        if path not in stored or stored[path].shape != leaf.shape
+    ]
+
+
+def _listed(faults: list[str]) -> str:
+    return "; ".join(faults[:4]) + (f"; and {len(faults) - 4} more" if len(faults) > 4 else "")
