@@ -46,5 +46,6 @@ class Closer:
         [request] = observations
         assert [request[f"observation/{name}"][0, 0, 0] for name in ("image", "wrist_image")] == [255, 127]
         np.testing.assert_allclose(request["observation/state"][3:], [3.2, 0, 0, 0.04, -0.04])
+        assert "view" not in request["prompt"]
         self.steps.append(request["observation/state"][0])
         return np.full((1, 10, 7), 1.0 if "ramekin" in request["prompt"] else -1.0)

@@ -126,19 +126,30 @@ def test_mistakes_are_named(run, squares, lapa, tmp_path, capsys):
         ({"data__action": "none", "target__kind": "actions"}, "No source has actions"),
         ({"init_from": lapa}, "system: 'lapa' there, 'policy' here"),
         ({"backbone__model": "random", "backbone__image_size": 100}, "a multiple of 64"),
-        ({"backbone__model": "random", "backbone__text_tokens": 20}, "larger backbone.text_tokens"),
+        ({"backbone__model": "random", "backbone__text_tokens": 20}, "larger --config.backbone.text_tokens"),
     ]:
         assert message in refusal(capsys, train_arguments(squares, tmp_path / "new", **POLICY | settings))
     assert not (tmp_path / "new").exists()
     for command, message in [
         (["serve", lapa], "not of a policy"),
         (["serve", run, "--source", "other"], "The run has: squares"),
+        (["serve", run, "--gripper", "open"], "runs from 0 to 1"),
         (["export", run, tmp_path / "out"], "has no export"),
         (["eval", run, run], "Evaluate it alone"),
         (["label", run, "--data", squares], "gives no labels"),
         (["rollout", run], "not from `visuomotor record`"),
     ]:
         assert message in refusal(capsys, command)
+
+
+def test_a_gripper_from_0_to_1_can_be_given_liberos_signs(run, tmp_path):
+    record = json.loads((shutil.copytree(run, tmp_path / "run") / "run.json").read_text())
+    record["action_ranges"][0] = {"low": [-1, 0], "high": [1, 1]}
+    (tmp_path / "run" / "run.json").write_text(json.dumps(record))
+    policies = [load_policy(tmp_path / "run", gripper=meaning) for meaning in ("", "open", "closed")]
+    stored, opening, closing = (policy.infer(policy.example())["actions"][:, 1] for policy in policies)
+    np.testing.assert_allclose([opening, closing], [1 - 2 * stored, 2 * stored - 1], atol=1e-6)
+    assert [policy.metadata["action_low"][1] for policy in policies] == [0, -1, -1]
 
 
 def test_chunks_are_masked_past_the_episode_and_the_robots_width(squares):

@@ -65,7 +65,7 @@ def test_only_what_is_real_reaches_the_loss(head, target):
     )
     before, padded = loss(params, state, batch), jax.tree.map(np.copy, batch)
     padded["actions"][~batch["action_mask"]], padded["cameras"][:, 1] = np.nan, 9
-    if target != "uvt":
+    if target != "uvt" and (head, target) != ("flow", "terra"):  # There the chunk is denoised beside it.
         padded["label"][~batch["label_mask"]] = 3
     assert np.isfinite(before) and loss(params, state, padded) == before
     for name in ("actions", "cameras", "state", "text", "label"):
@@ -99,6 +99,8 @@ def test_a_vlm_policy_acts_alike_scanned_or_with_its_lora_merged_and_ignores_pad
     }
     shifted["cameras"][:, 1] = 200
     assert relative_error(act(variables, shifted), expected) < 1e-4
+    swapped = shifted | {"cameras": shifted["cameras"][:, ::-1], "filmed": ~batch["filmed"]}  # The first is absent.
+    assert relative_error(act(variables, swapped), expected) < 1e-4
     shifted["cameras"][:, 0] = 200
     assert relative_error(act(variables, shifted), expected) > 1e-3
 

@@ -114,7 +114,10 @@ def test_a_dead_server_and_wrong_settings_are_errors(tmp_path, capsys):
         assert "LIBERO cannot be imported" in refusal(capsys, ["rollout", url, "--suite", "libero_10"])
         assert "'perturb' cannot be 'fog'" in refusal(capsys, ["rollout", url, "--perturb", "fog"])
     assert "does not answer" in refusal(capsys, ["rollout", url, "--output", tmp_path / "out"])
+    assert "is not an address" in refusal(capsys, ["rollout", "ws://127.0.0.1:80000"])
     assert not (tmp_path / "out").exists()
+    with pytest.raises(UserError, match="could not open LIBERO's"):
+        rollout(types.SimpleNamespace(metadata={"action_low": [-1] * 6 + [0]}), tmp_path, suite="libero_10")
 
 
 def test_libero_plus_runs_each_task_once_and_reports_its_categories(tmp_path, monkeypatch):
@@ -125,7 +128,7 @@ def test_libero_plus_runs_each_task_once_and_reports_its_categories(tmp_path, mo
     (tmp_path / "task_classification.json").write_text(json.dumps({"libero_goal": kinds}))
     tasks = types.SimpleNamespace(n_tasks=92, get_task_names=lambda: names, get_task_bddl_file_path=names.__getitem__)
     tasks.get_task, tasks.get_task_init_states = (
-        lambda n: types.SimpleNamespace(language=names[n]),
+        lambda n: types.SimpleNamespace(language=names[n].replace("_", " ")),
         lambda n: np.zeros((1, 5)),
     )
     parts = types.SimpleNamespace(torch=None, __file__=tmp_path / "__init__.py", OffScreenRenderEnv=Environment)

@@ -1,5 +1,6 @@
 """The server's protocol and guards, and the checks on a request, with a policy that only checks and echoes."""
 
+import dataclasses
 import http.client
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -28,6 +29,7 @@ REQUEST = {"observation/top": FRAME, "observation/hand": FRAME, "observation/sta
 ROBOT = Robot(
     name="arm",
     cameras=["top", "hand", ""],
+    roles={"main": "top", "wrist": "hand"},
     frames={"top": [480, 640], "hand": [480, 640]},
     state_fields={"observation.state": 4},
     state=[("observation.state", 1, 4)],
@@ -36,7 +38,7 @@ ROBOT = Robot(
     dimensions=[True] * 7,
     layout={"translation": 3, "rotation": 3, "gripper": 1},
     record=stated(RECORDS["libero_goal"]),
-    has_instructions=True,
+    instruction=None,
     recording=None,
 )
 
@@ -46,7 +48,7 @@ class Echo:
         self.metadata, self.entered, self.released = {"name": "echo"}, threading.Event(), threading.Event()
 
     def infer(self, request):
-        parsed = requests.parse_request(request, ROBOT, True)
+        parsed = requests.parse_request(request, ROBOT, None)
         if parsed.instruction == "wait":
             self.entered.set()
             assert self.released.wait(30)
@@ -136,11 +138,13 @@ def test_the_key_the_size_limit_and_web_pages(monkeypatch):
 def test_other_clients_spellings_are_the_same_request():
     padded = np.pad(FRAME, [(2, 2), (0, 0), (0, 0)])
     libero = {"observation/image": padded, "observation/wrist_image": FRAME, "observation/state": STATE.tolist()}
-    aloha = {"images": dict.fromkeys(("top", "hand"), padded.transpose(2, 0, 1)), "state": STATE.astype(int)}
-    for request in (libero | {"prompt": b"go"}, aloha | {"prompt": np.array("go")}):
-        parsed = requests.parse_request(protocol.unpack(protocol.pack(request)), ROBOT, True)
+    aloha = {"images": dict.fromkeys(("cam_high", "hand"), padded.transpose(2, 0, 1)), "state": STATE.astype(int)}
+    for request in (libero | {"prompt": b"go"}, aloha | {"prompt": np.array("go")}, aloha):
+        parsed = requests.parse_request(protocol.unpack(protocol.pack(request)), ROBOT, "go")
         np.testing.assert_equal(tuple(parsed), ([FRAME, FRAME, None], STATE[1:], "go"))
     assert requests.without_bars(padded + 1, 480, 640).shape == padded.shape
+    with pytest.raises(UserError, match="lacks the key 'observation/hand'"):
+        requests.parse_request({"observation/image": FRAME}, dataclasses.replace(ROBOT, cameras=["hand"]), "")
 
 
 def test_libero_gets_its_own_gripper_back():
@@ -173,7 +177,7 @@ def test_any_message_is_parsed_or_refused(key, value, cut):
     data = msgpack.packb(msgpack.unpackb(protocol.pack(REQUEST)) | {key: value})
     for message in (data, data[: len(data) - cut]):
         try:
-            parsed = requests.parse_request(protocol.unpack(message), ROBOT, True)
+            parsed = requests.parse_request(protocol.unpack(message), ROBOT, None)
         except UserError:
             continue
         assert np.isfinite(parsed.state).all() and parsed.frames[0].shape == FRAME.shape

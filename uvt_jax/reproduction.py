@@ -35,6 +35,7 @@ ROWS: dict[str, dict[str, Any]] = {
     "terra": {"target.kind": "terra", "tokenizer": "latents"},
     "blind": {"target.kind": "actions", "observation.cameras": "none"},
 }
+STEPS = {"regression": 2000, "flow": 4000}  # A flow takes longer to learn.
 _SHARED: dict[str, Any] = {"data.held_out_fraction": 0.1, "data.stride": 2}
 
 
@@ -42,7 +43,7 @@ _SHARED: dict[str, Any] = {"data.held_out_fraction": 0.1, "data.stride": 2}
 class Budget:
     """The comparison's own settings."""
 
-    steps: int = bounded(2000, ge=10, le=10**9)
+    steps: int = bounded(STEPS["regression"], ge=10, le=10**9)
     tokenizer_steps: int = bounded(1200, ge=3, le=10**9)
     episodes: int = bounded(40, ge=2, le=100_000)
     rollouts: int = bounded(25, ge=1, le=100_000)
@@ -54,7 +55,7 @@ def reproduce(
     head: str, workdir: PathLike, seed: int = 0, data: Paths = (), overrides: Mapping[str, Any] | None = None
 ) -> dict[str, Any]:
     """Trains and rolls out every row, and returns what comparison.json holds. Called again, it resumes."""
-    folder, settings = any_path(workdir), dict(overrides or {})
+    folder, settings = any_path(workdir), {"steps": STEPS[head], **(overrides or {})}
     budget = take_settings(Budget, settings)
     if data or not 0 <= seed < VALIDATION_GOALS:
         raise UserError(
@@ -100,7 +101,7 @@ def configs(
         raise UserError(f"The comparison sets '{fixed[0]}' itself.")
     policies, own = {}, {key: value for key, value in overrides.items() if not key.startswith("text.")}
     for row in (name for name in ROWS if name in wanted):
-        values = _SHARED | own | ROWS[row] | {"seed": seed, "head.kind": head}
+        values: dict[str, Any] = _SHARED | own | ROWS[row] | {"seed": seed, "head.kind": head}
         values |= {"tokenizer": str(folder / "tokenizers" / values["tokenizer"])} if "tokenizer" in values else {}
         for metric, steps in zip(comparison.METRICS, (budget.steps // 10, budget.steps), strict=True):
             policies[row, metric] = training.settings_of(load_config("uvt/small", values | {"steps": steps}))

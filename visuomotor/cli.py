@@ -143,7 +143,10 @@ def _parser() -> argparse.ArgumentParser:
     serve.add_argument("workdir", metavar="DIR", help="a policy's run folder")
     serve.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1, which only this machine can reach")
     serve.add_argument("--port", type=int, default=8000, help="default: 8000")
+    serve.add_argument("--prompt", default="", metavar="TEXT", help="the instruction for requests that have none")
+    gripper = "open or closed: what 1 means in data whose gripper runs from 0 to 1. Commands then have LIBERO's signs"
     for subparser in (rollout, serve):
+        subparser.add_argument("--gripper", default="", metavar="STATE", help=gripper)
         subparser.add_argument(
             "--source", default="", metavar="NAME", help="the robot, if the run was trained on several"
         )

@@ -136,41 +136,47 @@ def launch(**arguments: Any) -> None:
     command.launch(**arguments)
 
 
-def record(path: str, tasks: str, **settings: Any) -> None:
+def record(path: str, **settings: Any) -> None:
     """Record Meta-World demonstrations as an RLDS dataset."""
     from visuomotor.sim import metaworld
     from visuomotor.sim.recording import Recording
+    from visuomotor.sim.settings import with_tasks
 
-    print(f"Wrote {metaworld.record(path, validate(Recording, settings | {'tasks': _names(tasks)}))}")
+    print(f"Wrote {metaworld.record(path, validate(Recording, with_tasks(settings)))}")
 
 
-def rollout(policy: str, source: str, output: str | None, tasks: str, **settings: Any) -> None:
+def rollout(policy: str, source: str, gripper: str, output: str | None, **settings: Any) -> None:
     """Run a policy in Meta-World or LIBERO, and report its success. Run it again to resume."""
     from visuomotor.sim import evaluation
-    from visuomotor.sim.settings import Rollout
+    from visuomotor.sim.settings import Rollout, with_tasks
 
-    chosen = validate(Rollout, settings | {"tasks": _names(tasks)})
+    chosen = validate(Rollout, with_tasks(settings))
     with contextlib.ExitStack() as stack:
         if policy.startswith(("ws://", "wss://")):
             from visuomotor.policy.client import RemotePolicy
 
+            if source or gripper:
+                raise UserError("--source and --gripper are the server's choices. Give them to `visuomotor serve`.")
             actor: Any = stack.enter_context(contextlib.closing(RemotePolicy(policy, _api_key())))
             folder = any_path(output or "rollouts")
         else:
             from visuomotor.policy.inference import load_policy
 
-            actor, folder = load_policy(policy, source), any_path(output or any_path(policy) / "rollouts")
+            actor, folder = (
+                load_policy(policy, source, gripper=gripper),
+                any_path(output or any_path(policy) / "rollouts"),
+            )
         results = evaluation.evaluate(actor, chosen, folder)
     _print_results(results, str(folder / results["name"]))
 
 
-def serve(workdir: str, source: str, host: str, port: int) -> None:
+def serve(workdir: str, source: str, prompt: str, gripper: str, host: str, port: int) -> None:
     """Serve a policy over openpi's websocket protocol."""
     from visuomotor.policy import server
     from visuomotor.policy.inference import load_policy
 
     api_key = _api_key()
-    server.serve(load_policy(workdir, source), host, port, api_key)
+    server.serve(load_policy(workdir, source, prompt, gripper), host, port, api_key)
 
 
 def _offering(trained: str, function: str, fault: str) -> Any:
@@ -180,10 +186,6 @@ def _offering(trained: str, function: str, fault: str) -> Any:
     if not hasattr(system := system_of(trained), function):
         raise UserError(f"{trained} {fault}")
     return getattr(system, function)
-
-
-def _names(text: str) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(name.strip().removesuffix("-v3") for name in text.split(",") if name.strip()))
 
 
 def _api_key() -> str:

@@ -56,7 +56,7 @@ def test_tiles_and_prompt(processor, height, width, longest):
     tiles, grid = smolvlm_prompt.tiles(image, 512, longest)
     np.testing.assert_array_equal(tiles, as_frames(theirs.pixel_values)[0])
     assert (
-        template.opening() + template.image(64, grid) + template.questions(["Who is this?"])[0]
+        template.opening() + template.image(64, grid) + template.question("Who is this?")
         == theirs.input_ids[0].tolist()
     )
 

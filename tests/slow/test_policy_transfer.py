@@ -46,6 +46,8 @@ def test_a_mixture_with_video_pretrains_a_robot_of_another_width(squares, arms, 
     rows = read_metrics(tuned := train(arms, tmp_path / "tuned", **terra | ARMS | {"init_from": base}))
     assert np.mean([row["actions"] for row in rows[-20:]]) < 0.8 * rows[0]["actions"]
     assert_served_as_evaluated(tuned)
+    plain = {"init_from": base, "steps": 0, "target__kind": "actions", "backbone__queries": 2}
+    assert weights(train(squares, tmp_path / "plain", **terra | plain))[0]["backbone/queries"].shape == (2, 16)
     wider = train_arguments(arms, tmp_path / "wider", **terra | ARMS | {"init_from": base, "head__width": 32})
     assert "head.width: 16 there, 32 here" in refusal(capsys, wider)
 
@@ -61,3 +63,10 @@ def test_lora_on_a_vlm_with_two_arm_chunks_and_a_continuous_tokenizer(arms, fini
     assert all(np.abs(x).max() > 0 for name, x in params.items() if name.endswith("lora_up"))
     assert sorted(path.name for path in (run / "backbone").iterdir()) == ["config.json", "tokenizer.json"]
     assert_served_as_evaluated(run, atol=1e-4)
+    policy = load_policy(run)
+    alone, beside = (
+        policy.act([policy.example() | {"prompt": text} for text in texts])[0] for texts in (["go"], ["go", "x" * 200])
+    )
+    np.testing.assert_allclose(beside, alone, atol=1e-4)
+    with pytest.raises(UserError, match="the policy takes 272"):
+        policy.infer(policy.example() | {"prompt": "x" * 300})

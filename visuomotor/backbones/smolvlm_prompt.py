@@ -1,7 +1,6 @@
 """SmolVLM's preprocessing and chat template, as in transformers' Idefics3 processor."""
 
 import math
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -61,9 +60,8 @@ class Template:
             "".join(f"{row}\n" for row in rows) + "\n" * bool(grid[0]) + _AROUND + _WHOLE + tile + _AROUND
         )
 
-    def questions(self, texts: Sequence[str]) -> list[list[int]]:
-        closing = self._marked(f"{_END}\nAssistant:")
-        return [self._plain.encode(text, add_special_tokens=False).ids + closing for text in texts]
+    def question(self, text: str) -> list[int]:
+        return self._plain.encode(text, add_special_tokens=False).ids + self._marked(f"{_END}\nAssistant:")
 
     def _marked(self, text: str) -> list[int]:
         return self._markup.encode(text, add_special_tokens=False).ids

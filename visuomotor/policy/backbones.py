@@ -48,7 +48,7 @@ def _followed(
 
 class VlmBackbone(nn.Module):
     shape: VlmShape
-    text_tokens: int
+    scene: int  # The tokens before the question.
     queries: int
     takes_state: bool  # VLA-Adapter gives it to the head alone.
     dtype: str
@@ -61,12 +61,17 @@ class VlmBackbone(nn.Module):
     @nn.compact
     def __call__(self, observation: Observation) -> Reading:
         vlm, ids = Vlm(self.shape, self.dtype, self.compute, name="vlm"), observation["text"]
-        words, state = vlm.embed(ids.clip(0), observation["cameras"]), observation["state"]
+        # An absent camera has no image tokens, so its frame goes last.
+        order = jnp.argsort(~observation["filmed"], axis=1)[..., None, None, None]
+        words, state = (
+            vlm.embed(ids.clip(0), jnp.take_along_axis(observation["cameras"], order, axis=1)),
+            observation["state"],
+        )
         x, visible = _followed(
             self, words, ids != PADDING, state[:, : None if self.takes_state else 0], self.queries, 0.1
         )
         # Without queries, nothing else would bring the instruction to the head.
-        scene = ids.shape[1] - self.text_tokens if self.queries else ids.shape[1]
+        scene = self.scene if self.queries else ids.shape[1]
         return Reading(vlm.read(x, visible), visible, scene, self.queries)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Float
 from websockets import WebSocketException
 from websockets.sync.client import connect
+from websockets.uri import parse_uri
 
 from visuomotor.errors import UserError
 from visuomotor.policy import protocol
@@ -19,6 +20,10 @@ class RemotePolicy:
     def __init__(self, url: str, api_key: str = "") -> None:
         self.url, headers = url, {"Authorization": f"Api-Key {api_key}"} if api_key else {}
         self._open = contextlib.ExitStack()
+        try:
+            parse_uri(url)
+        except (ValueError, WebSocketException) as error:
+            raise UserError(f"{url} is not an address like ws://127.0.0.1:8000 ({error}).") from error
         with self._reaching():
             options: Any = {
                 "compression": None,

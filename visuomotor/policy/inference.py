@@ -26,6 +26,7 @@ from visuomotor.train.run_folder import Run, open_run
 
 log = logging.getLogger(__name__)
 
+_LIBERO_SIGNS = {"open": -1, "closed": 1}
 _act = jax.jit(PolicyModel.act, static_argnums=0)
 
 
@@ -58,13 +59,21 @@ class Network:
 class Policy:
     """Observations in, with openpi's keys, and chunks of commands out, as the robot's dataset stored them."""
 
-    def __init__(self, network: Network, source: str = "") -> None:
+    def __init__(self, network: Network, source: str = "", prompt: str = "", gripper: str = "") -> None:
         acting = {robot.name: (robot, scale) for robot, scale in network.robots if robot.dimensions}
         if not acting:
             raise UserError(f"{network.run.path} has seen only video. Fine-tune it on a robot's data, with init_from.")
         if (source := source or (next(iter(acting)) if len(acting) == 1 else "")) not in acting:
             raise UserError(f"Say which robot this is, with --source or source=. The run has: {', '.join(acting)}.")
         self.network, (self.robot, self._scale) = network, acting[source]
+        self._prompt, self._gripper = prompt or self.robot.instruction, gripper
+        if gripper not in ("", *_LIBERO_SIGNS):
+            raise UserError(f"The gripper cannot be {gripper!r}. Say what its stored value 1 means: open or closed.")
+        ends = self.robot.commands(self._scale, np.outer([-1, 1], np.ones(network.sizes.action)))
+        if gripper and (least := ends[:, -1].min()) < -0.01:
+            raise UserError(
+                f"--gripper is for data whose gripper runs from 0 to 1, and this one's reaches {least:.2g}."
+            )
 
     @functools.cached_property
     def metadata(self) -> dict[str, Any]:
@@ -74,13 +83,16 @@ class Policy:
             keys[0]: [*robot.frames.get(name, (224, 224)), 3] for name, keys in requests.camera_keys(robot).items()
         }
         state = {keys[0]: [robot.state_fields[field]] for field, keys in requests.state_keys(robot).items()}
+        limits = self._commands(np.outer([-1, 1], np.ones(network.sizes.action)))
         return {
-            "policy": f"{network.run.record['id']}/{network.step}/{robot.name}",
+            "policy": f"{network.run.record['id']}/{network.step}/{robot.name}/{self._gripper}".rstrip("/"),
             "cameras": cameras,
             "state": state,
-            "needs_prompt": robot.has_instructions,
+            "needs_prompt": self._prompt is None,
             "horizon": network.sizes.horizon,
-            "action_dim": robot.commands(self._scale, np.zeros(network.sizes.action)).size,
+            "action_dim": limits.shape[1],
+            "action_low": limits.min(0).tolist(),
+            "action_high": limits.max(0).tolist(),
             "recording": robot.recording,
         }
 
@@ -97,14 +109,14 @@ class Policy:
         senses, sizes, robot = self.network.senses, self.network.sizes, self.robot
         if isinstance(observations, Mapping) or not len(observations):
             raise UserError("act() takes a list of one or more observations. infer() takes one.")
-        parsed = [requests.parse_request(one, robot, robot.has_instructions) for one in observations]
+        parsed = [requests.parse_request(one, robot, self._prompt) for one in observations]
         filmed = np.tile(np.array(list(map(bool, robot.cameras)), bool), (len(parsed), 1))
         frames = np.zeros((*filmed.shape, senses.size, senses.size, 3), np.uint8)
         for row, slot in np.argwhere(filmed):
             frames[row, slot] = senses.resize(parsed[row].frames[slot])
         chunks = self.network(
             {
-                "text": senses.text([one.instruction for one in parsed], filmed),
+                "text": senses.text([one.instruction for one in parsed], filmed, stretch=True),
                 "cameras": senses.see(frames),
                 "filmed": filmed,
                 "state": robot.standard_state(np.stack([one.state for one in parsed]), sizes.state),
@@ -115,7 +127,13 @@ class Policy:
             raise UserError(
                 f"The policy's actions are not finite, so the weights in {self.network.run.path} are damaged."
             )
-        return robot.commands(self._scale, chunks)
+        return self._commands(chunks)
+
+    def _commands(self, chunks: np.ndarray) -> np.ndarray:
+        commands = self.robot.commands(self._scale, chunks)
+        if self._gripper:
+            commands[..., -1] = _LIBERO_SIGNS[self._gripper] * (2 * commands[..., -1] - 1)
+        return commands
 
     def example(self) -> dict[str, Any]:
         """A blank observation with every key that this policy needs."""
@@ -124,9 +142,17 @@ class Policy:
         return cameras | state | {requests.PROMPT: ""}
 
 
-def load_policy(workdir: PathLike, source: str = "") -> Policy:
-    """A run's latest weights, compiled and ready. `source` chooses the robot if the run had several."""
-    policy = Policy(Network(run := open_run(workdir)), source)
+def load_policy(workdir: PathLike, source: str = "", prompt: str = "", gripper: str = "") -> Policy:
+    """A run's latest weights, compiled and ready.
+
+    Args:
+        workdir: The run folder.
+        source: The robot, if the run had several.
+        prompt: The instruction for observations that have none. By default the training data's, if it had only one.
+        gripper: `open` or `closed`, whichever 1 means in data whose last action runs from 0 to 1. Commands then have
+            LIBERO's gripper: -1 when open and 1 when closed.
+    """
+    policy = Policy(Network(run := open_run(workdir)), source, prompt, gripper)
     if note := run.unfinished():
         log.warning(f"{run.path}: {note}")
     policy.infer(policy.example())

@@ -173,7 +173,7 @@ def build_model(config: PolicyConfig, sizes: Sizes, target: type[Actions], vlm: 
         head.kind == "flow",
     )
     backbone = (
-        VlmBackbone(vlm, config.backbone.text_tokens, queries, is_flow, *common)
+        VlmBackbone(vlm, sizes.text - config.backbone.text_tokens, queries, is_flow, *common)
         if vlm
         else FeatureBackbone(config.backbone, queries, *common)
     )

@@ -12,7 +12,7 @@ from visuomotor.backbones.extractor import FeatureExtractor
 from visuomotor.backbones.features import ClipFeatures
 from visuomotor.data import images
 from visuomotor.data.clips import ClipSource, Picks, reads_from_bucket
-from visuomotor.data.frames import require_undamaged
+from visuomotor.data.frames import CACHE, require_undamaged
 from visuomotor.data.selectors import Selector
 from visuomotor.data.splits import Split
 from visuomotor.policy.backbones import Observation
@@ -45,12 +45,19 @@ class Observations:
     ) -> None:
         self.sources, self.robots, self.senses, self.sizes = sources, robots, senses, sizes
         self._views = {
-            (number, slot): _view(sources[number], splits[number], camera, senses, featurize)
+            (number, slot): _view(sources[number], splits[number], camera, robot, senses, featurize)
             for number, robot in enumerate(robots)
             for slot, camera in enumerate(robot.cameras)
             if camera
         }
         self._dimensions = np.stack([widened(np.array(robot.dimensions, bool), sizes.action) for robot in robots])
+        # Decoding more of a video than was asked for pays only if it is still in the cache when its turn comes.
+        pixels = (
+            source.dataset.first_steps[-1] * np.prod(size)
+            for source, robot in zip(sources, robots, strict=True)
+            for size in robot.frames.values()
+        )
+        self._all_fit = 3 * sum(pixels) <= CACHE.capacity
         from_columns = (view.features.is_remote for view in self._views.values() if view.features)
         self.is_remote = any(from_columns) or (bool(senses.vlm) and reads_from_bucket(sources))
 
@@ -88,7 +95,7 @@ class Observations:
     def _see(self, view: _View, picks: Picks, seeds: np.ndarray, slot: int) -> Any:
         def frame(number: int, step: int, seed: int) -> images.Image:
             episode = view.source.dataset[number]
-            image = self.senses.resize(episode.frames(episode.camera, [step])[0])
+            image = self.senses.resize(CACHE.read(episode, episode.camera, [step], 0, neighbours=self._all_fit)[0])
             return images.Augmentation.draw(np.random.default_rng([seed, slot])).apply(image) if seed else image
 
         if not view.features:
@@ -105,9 +112,9 @@ class Observations:
         return features[:, 0]
 
 
-def _view(source: ClipSource, split: Split, camera: str, senses: Senses, featurize: Featurize) -> _View:
+def _view(source: ClipSource, split: Split, camera: str, robot: Robot, senses: Senses, featurize: Featurize) -> _View:
     dataset, filmed = source.dataset, np.ones(len(source.dataset), bool)
-    if camera != dataset.camera:
+    if camera != dataset.camera or dataset.record.other_camera in robot.cameras:  # Then the two do not take turns.
         if (damaged := split.episodes[dataset.damaged_in(camera)[split.episodes]]).size and not dataset.skip_damaged:
             require_undamaged(dataset[damaged[0]], camera)
         record, filmed = (

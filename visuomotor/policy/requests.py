@@ -13,7 +13,8 @@ from visuomotor.policy.robot import Robot
 from visuomotor.policy.senses import MAX_INSTRUCTION
 
 PROMPT = "prompt"
-_BY_SLOT = ("observation/image", "observation/wrist_image")  # The names that LIBERO's clients use.
+# The names that openpi's LIBERO and ALOHA clients use.
+_BY_ROLE = {"main": ("observation/image", "images/cam_high"), "wrist": ("observation/wrist_image",)}
 
 
 class Request(NamedTuple):
@@ -24,19 +25,19 @@ class Request(NamedTuple):
 
 def camera_keys(robot: Robot) -> dict[str, list[str]]:
     """The keys under which each camera may come, its own first."""
-    own = [f"observation/{camera}" for camera in robot.cameras]
-    return {
-        camera: [key, f"images/{camera}", *(usual for usual in _BY_SLOT[slot : slot + 1] if usual not in own)]
-        for slot, (camera, key) in enumerate(zip(robot.cameras, own, strict=True))
-        if camera
-    }
+    own = {camera: [f"observation/{camera}", f"images/{camera}"] for camera in robot.cameras if camera}
+    taken = {key for keys in own.values() for key in keys}
+    for role, camera in robot.roles.items():
+        own.get(camera, []).extend(key for key in _BY_ROLE[role] if key not in taken)
+    return own
 
 
 def state_keys(robot: Robot) -> dict[str, list[str]]:
     return {field: [f"observation/{short_name(field)}", short_name(field)] for field in robot.state_fields}
 
 
-def parse_request(request: Any, robot: Robot, needs_prompt: bool) -> Request:
+def parse_request(request: Any, robot: Robot, default: str | None) -> Request:
+    """`default` is the instruction of a request that has none."""
     if not isinstance(request, Mapping):
         raise UserError(f"A request must be a map of an observation's keys, not {type(request).__name__}.")
     cameras = {
@@ -48,7 +49,8 @@ def parse_request(request: Any, robot: Robot, needs_prompt: bool) -> Request:
     state = np.concatenate(
         [np.zeros(0, np.float32), *(fields[field][start:stop] for field, start, stop in robot.state)]
     )
-    prompt = _text(_find(request, [PROMPT])[1]) if needs_prompt else ""
+    prompt = _text(_find(request, [PROMPT])[1]) if default is None or PROMPT in request else default
+    prompt = "" if robot.instruction == "" else prompt  # A policy that never read one would only be put off.
     return Request(list(map(cameras.get, robot.cameras)), state, prompt)
 
 

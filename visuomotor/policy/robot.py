@@ -32,6 +32,7 @@ _FARTHEST = 10  # Standard deviations.
 class Robot:
     name: str
     cameras: list[str]  # One for each of the policy's slots, or '' where this robot has none.
+    roles: dict[str, str]  # Which of them are the `main` and the `wrist` camera.
     frames: dict[str, list[int]]  # Each camera's height and width in training.
     state_fields: dict[str, int]  # With their widths.
     state: list[tuple[str, int, int]]  # The selectors that make the state from them.
@@ -40,7 +41,7 @@ class Robot:
     dimensions: list[bool]
     layout: dict[str, int]  # The widths of the standard action's parts, if it has any.
     record: dict[str, Any]
-    has_instructions: bool
+    instruction: str | None  # The only one in training, which may be empty; None if there were several.
     recording: dict[str, Any] | None  # The settings with which `visuomotor record` made it.
 
     def standard_state(self, state: Float[np.ndarray, "... state"], width: int) -> Float32[np.ndarray, "... width"]:
@@ -59,6 +60,17 @@ def widened(values: np.ndarray, width: int) -> np.ndarray:
     return np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, width - values.shape[-1])])
 
 
+def _wrist_cameras(dataset: Dataset) -> list[str]:
+    if dataset.record.wrist_camera:
+        return [dataset.camera_named(dataset.record.wrist_camera)]
+    return [name for name in dataset.camera_names if "wrist" in name.lower() and name != dataset.camera]
+
+
+def _sole_instruction(dataset: Dataset, episodes: Int[np.ndarray, " n"]) -> str | None:
+    first = dataset[episodes[0]].instruction
+    return first if all(dataset[number].instruction == first for number in episodes) else None
+
+
 def camera_slots(datasets: Sequence[Dataset], config: ObservationConfig) -> list[list[str]]:
     """Each dataset's camera in each slot. `main` and `wrist` stand for those of its record."""
 
@@ -67,10 +79,7 @@ def camera_slots(datasets: Sequence[Dataset], config: ObservationConfig) -> list
             return dataset.camera
         if wanted != "wrist":
             return next((name for name in (wanted, short_name(wanted)) if name in dataset.camera_names), "")
-        if dataset.record.wrist_camera:
-            return dataset.camera_named(dataset.record.wrist_camera)
-        named = [name for name in dataset.camera_names if "wrist" in name.lower() and name != dataset.camera]
-        if len(named) > 1:
+        if len(named := _wrist_cameras(dataset)) > 1:
             raise UserError(
                 f"{dataset.name} has several wrist cameras. List those to use, as in "
                 f"--config.observation.cameras={','.join(['main', *named])}."
@@ -81,9 +90,7 @@ def camera_slots(datasets: Sequence[Dataset], config: ObservationConfig) -> list
     for wanted in dict.fromkeys(split_names(config.cameras)) if config.cameras.strip() != NONE else ():
         if any(slot := [camera(dataset, wanted) for dataset in datasets]):
             slots.append(slot)
-        elif wanted == "wrist" and slots:
-            log.info("No source has a wrist camera, so the policy has none.")
-        else:
+        elif wanted != "wrist" or not slots:
             known = dict.fromkeys(name for dataset in datasets for name in dataset.camera_names)
             raise UserError(
                 f"observation.cameras names '{wanted}', which no source has. They have: {', '.join(known)}."
@@ -106,6 +113,12 @@ def describe_robots(
         dataset, state = source.dataset, state_selectors(source.dataset, config)
         if config.state and not state and not dataset.record.state and dataset.action_dim:
             log.warning(f"{dataset.name} has no field of state. --config.data.sources.{dataset.name}.state names one.")
+        wrists, unused = _wrist_cameras(dataset), [name for name in dataset.camera_names if name not in cameras]
+        if "wrist" in split_names(config.cameras) and unused and not wrists and not dataset.record.like:
+            log.warning(
+                f"{dataset.name} has no known wrist camera, so the policy does not see {', '.join(unused)}. "
+                f"--config.data.sources.{dataset.name}.wrist_camera names one."
+            )
         frames = {name: list(dataset.cameras[name]) for name in cameras if name in dataset.cameras}
         fields = {one.field: dataset.fields[one.field] for one in state}
         mean, spread = _moments(source, episodes, state)
@@ -113,6 +126,7 @@ def describe_robots(
             Robot(
                 name=dataset.name,
                 cameras=cameras,
+                roles={"main": dataset.camera} | ({"wrist": wrists[0]} if len(wrists) == 1 else {}),
                 frames=frames,
                 state_fields=fields,
                 state=list(state),
@@ -121,7 +135,7 @@ def describe_robots(
                 dimensions=dataset.dimension_mask.tolist(),
                 layout=dataset.layout_widths,
                 record=stated(dataset.record),
-                has_instructions=any(dataset[number].instruction for number in episodes),
+                instruction=_sole_instruction(dataset, episodes),
                 recording=recording_of(dataset),
             )
         )

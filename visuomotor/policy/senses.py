@@ -26,6 +26,7 @@ WORD_BUCKETS = 512
 QUESTION = "What action should the robot take to {}?"
 MAX_INSTRUCTION = 10_000  # Characters.
 _REMEMBERED = 4096
+_MORE_TOKENS = 192
 
 Frames = UInt8[np.ndarray, "batch cameras size size 3"]
 Filmed = Bool[np.ndarray, "batch cameras"]
@@ -68,7 +69,9 @@ class FeatureSenses:
             return np.zeros((*frames.shape[:2], *self.frame), np.float16)
         return self.extractor.for_calls_of(count)(frames)
 
-    def text(self, instructions: Sequence[str], filmed: Filmed) -> Float32[np.ndarray, "batch buckets"]:
+    def text(
+        self, instructions: Sequence[str], filmed: Filmed, stretch: bool = False
+    ) -> Float32[np.ndarray, "batch buckets"]:
         return np.stack(list(map(bag_of_words, instructions)))
 
 
@@ -80,7 +83,9 @@ class VlmSenses:
         self.vlm, self.frame = smolvlm_import.read_shape(folder), (self.size, self.size, 3)
         self._template = smolvlm_prompt.Template(folder)
         self._opening, self._image = self._template.opening(), self._template.image(image_tokens(config, self.vlm))
-        self._question = functools.lru_cache(_REMEMBERED)(self._padded_question)
+        self._question = functools.lru_cache(_REMEMBERED)(
+            lambda instruction: self._template.question(QUESTION.format(_words(instruction)))
+        )
 
     def keep_in(self, target: Path) -> None:
         """The weights are in the checkpoints."""
@@ -93,20 +98,22 @@ class VlmSenses:
     def see(self, frames: Frames) -> Frames:
         return frames
 
-    def text(self, instructions: Sequence[str], filmed: Filmed) -> Int32[np.ndarray, "batch tokens"]:
-        """Each camera has its own place in the prompt, which is padding where the robot lacks it."""
-        cameras = np.where(filmed[..., None], self._image, PADDING).reshape(len(filmed), -1)
-        parts = np.tile(self._opening, (len(filmed), 1)), cameras, list(map(self._question, instructions))
-        return np.hstack(parts).astype(np.int32)
+    def text(
+        self, instructions: Sequence[str], filmed: Filmed, stretch: bool = False
+    ) -> Int32[np.ndarray, "batch tokens"]:
+        """Each camera has its own place in the prompt, which is padding where the robot lacks it.
 
-    def _padded_question(self, instruction: str) -> list[int]:
-        [ids] = self._template.questions([QUESTION.format(_words(instruction))])
-        if len(ids) > self._tokens:
-            raise UserError(
-                f"The prompt for {instruction[:80]!r} has {len(ids)} tokens, and the policy takes {self._tokens}. "
-                "Shorten it, or train with a larger backbone.text_tokens."
-            )
-        return ids + [PADDING] * (self._tokens - len(ids))
+        With `stretch`, a batch with a longer question than training had room for gets one other, larger size.
+        """
+        questions, most = list(map(self._question, instructions)), self._tokens + _MORE_TOKENS * stretch
+        if (longest := max(map(len, questions))) > most:
+            text = instructions[list(map(len, questions)).index(longest)]
+            remedy = "Shorten it." if stretch else "Set a larger --config.backbone.text_tokens."
+            raise UserError(f"The prompt for {text[:80]!r} has {longest} tokens, and the policy takes {most}. {remedy}")
+        room = most if longest > self._tokens else self._tokens
+        cameras = np.where(filmed[..., None], self._image, PADDING).reshape(len(filmed), -1)
+        padded = [ids + [PADDING] * (room - len(ids)) for ids in questions]
+        return np.hstack([np.tile(self._opening, (len(filmed), 1)), cameras, padded]).astype(np.int32)
 
 
 Senses = FeatureSenses | VlmSenses

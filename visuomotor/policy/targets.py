@@ -103,8 +103,7 @@ class WithLatent(WithLabel):
         return {CONSTANTS: latent_scaling(labels)}
 
     def latent(self, variables: Params, batch: Batch) -> Float[Array, "batch tokens dim"]:
-        standard = (batch["label"] - variables[CONSTANTS]["mean"]) / variables[CONSTANTS]["spread"]
-        return jnp.where(batch["label_mask"][:, None, None], standard, 0)
+        return (batch["label"] - variables[CONSTANTS]["mean"]) / variables[CONSTANTS]["spread"]
 
 
 def _probe(shape: tuple[int, ...], key: PRNGKeyArray, width: int) -> Params:

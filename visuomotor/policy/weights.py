@@ -19,7 +19,8 @@ from visuomotor.train.run_folder import Run
 log = logging.getLogger(__name__)
 
 # Layers whose size or presence follows the robot or the target. Only these may start anew under `init_from`.
-_OF_THE_DATA = re.compile(r"camera_\d+(_cells)?|state|body|places|(?!time_)\w+_(in|out)|probe")
+_OF_THE_DATA = re.compile(r"camera_\d+(_cells)?|state|body|places|(?!time_)\w+_(in|out)|probe|queries|readouts")
+_OF_THE_TARGET = re.compile(r"gate|(scene|conditions)_(key|value)")  # In each block of the regression head.
 
 
 def feature_scaling(sample: Observation) -> Params:
@@ -57,7 +58,8 @@ def inherited(parent: Run, fresh: Params, same_labels: bool) -> Params:
     unfit = [path for path in ours if path not in theirs or theirs[path].shape != ours[path].shape]
     layers = {path[:2] for path in unfit if path[0] == "target" or _OF_THE_DATA.fullmatch(path[1])}
     layers |= {path[:2] for path in ours if path[0] == "target" and not same_labels}
-    kept = {path: leaf for path, leaf in ours.items() if path[:2] not in layers}
+    layers |= {path[:3] for path in unfit if path[0] == "head" and _OF_THE_TARGET.fullmatch("".join(path[2:3]))}
+    kept = {path: leaf for path, leaf in ours.items() if not {path[:2], path[:3]} & layers}
     if faults := _misfits(theirs, kept):
         raise UserError(
             f"The weights of init_from, {parent.path}, do not fit this run: {_listed(faults)}. "

@@ -20,7 +20,7 @@ from visuomotor.report.table import Table
 from visuomotor.settings import validate
 from visuomotor.sim import libero, metaworld, rollouts
 from visuomotor.sim.rollouts import Actor, Suite, Trial
-from visuomotor.sim.settings import Rollout
+from visuomotor.sim.settings import Rollout, with_tasks
 from visuomotor.storage import PathLike, any_path
 
 FORMAT_VERSION = 1
@@ -30,7 +30,7 @@ _FRAMES_A_SECOND = 25
 
 def rollout(policy: Actor, folder: PathLike, **settings: Any) -> dict[str, Any]:
     """Runs `visuomotor rollout` with its options as keywords, and returns what rollout.json holds."""
-    return evaluate(policy, validate(Rollout, settings), any_path(folder))
+    return evaluate(policy, validate(Rollout, with_tasks(settings)), any_path(folder))
 
 
 def evaluate(actor: Actor, settings: Rollout, root: Path) -> dict[str, Any]:
@@ -82,7 +82,7 @@ def _suite(settings: Rollout, metadata: Mapping[str, Any]) -> Suite:
         raise UserError(
             f"There is no suite named '{settings.suite}'. Choose from: metaworld, {', '.join(libero.SUITES)}."
         )
-    return libero.suite(settings)
+    return libero.suite(settings, metadata)
 
 
 def _saved(path: Path) -> list[dict[str, Any]]:

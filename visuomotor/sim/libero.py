@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import io
+import re
 import types
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -23,10 +25,17 @@ STEP_LIMITS = {"spatial": 220, "object": 280, "goal": 300, "10": 520, "90": 400}
 SUITES = [*(f"libero_{name}" for name in STEP_LIMITS), *(f"libero_plus_{name}" for name in list(STEP_LIMITS)[:4])]
 WAIT_STEPS, WAITING = 10, [0.0] * 6 + [-1.0]  # While the objects, which start in the air, come to rest.
 _SEED, _SIZE, _MOST_PLAIN_TASKS = 7, 256, 90
+# Earlier releases of LIBERO-Plus make the instruction from a file name that ends with its perturbation.
+_VARIANT = re.compile(r" (view -?\d.*|(table|tb|light|add) \d+|(moved )?level\d.*)$")
 _INSTALL = "docs/rollouts.md says how to install it with its assets."
 
 
-def suite(settings: Rollout) -> Suite:
+def suite(settings: Rollout, metadata: Mapping[str, Any]) -> Suite:
+    if len(low := metadata.get("action_low", ())) == len(WAITING) and low[-1] >= 0:
+        raise UserError(
+            "This policy's gripper is never negative, so it could not open LIBERO's. If its data runs from 0 to 1, say "
+            "what 1 means, with --gripper open or --gripper closed, to `serve` or to a local `rollout`."
+        )
     if settings.perturb != "none":
         raise UserError("--perturb is for Meta-World. The libero_plus suites are LIBERO's perturbed variants.")
     is_plus, name = "_plus_" in settings.suite, settings.suite.replace("_plus", "")
@@ -49,7 +58,10 @@ def suite(settings: Rollout) -> Suite:
         if len(states := initial_states(tasks, numbers[task])) < episodes:
             raise UserError(f"{task} has {len(states)} initial states. Set --episodes to that or less.")
         return _Episodes(
-            tasks.get_task_bddl_file_path(numbers[task]), tasks.get_task(numbers[task]).language, states, settings.seed
+            tasks.get_task_bddl_file_path(numbers[task]),
+            _VARIANT.sub("", tasks.get_task(numbers[task]).language),
+            states,
+            settings.seed,
         )
 
     # robosuite 1.4 does not switch OpenGL contexts, so two of its environments cannot share a process.

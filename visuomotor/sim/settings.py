@@ -1,7 +1,7 @@
 """The settings of `visuomotor rollout`."""
 
 import dataclasses
-from typing import Literal
+from typing import Any, Literal
 
 from visuomotor.settings import bounded
 
@@ -21,3 +21,11 @@ class Rollout:
     )
     videos: int = bounded(1, ge=0, description="episodes to film, of each task or LIBERO-Plus category")
     environments: int = bounded(4, ge=1, le=256, description="Meta-World environments that run side by side")
+
+
+def with_tasks(settings: dict[str, Any]) -> dict[str, Any]:
+    """`tasks` may be joined by commas, and have Meta-World's version."""
+    names = tasks.split(",") if isinstance(tasks := settings.get("tasks", ()), str) else tasks
+    return settings | {
+        "tasks": tuple(dict.fromkeys(name.strip().removesuffix("-v3") for name in names if name.strip()))
+    }
