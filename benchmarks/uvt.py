@@ -21,7 +21,7 @@ def main() -> None:
     seeds = []
     for seed in range(3):
         if not (done := arguments.workdir / f"seed{seed}" / "comparison.json").exists():
-            reproduction.reproduce(arguments.head, done.parent, seed)
+            reproduction.reproduce(arguments.head, done.parent, seed, overrides={"rows": ",".join(reproduction.ROWS)})
         seeds.append(read_json(done)["successes"])
     successes = {
         row: {key: np.array([list(seed[row][key]) for seed in seeds]) == "1" for key in own}

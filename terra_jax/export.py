@@ -58,6 +58,10 @@ def read_tokenizer(folder: Path) -> tuple[AnyConfig, Weights, dict[str, Any], UI
             f"{folder} has tokenizer format {record['format_version']}, and this release reads {FORMAT_VERSION}. "
             "Upgrade visuomotor."
         )
+    if record.get("resize") != images.RESIZE_METHOD:
+        raise UserError(
+            f"{folder} resizes frames by {record.get('resize')!r}, which is unknown here. Upgrade visuomotor."
+        )
     config = read_config(record["config"])
     model = build_model(config, read_shape(folder / "backbone").width)
     shapes = traverse_util.flatten_dict(jax.eval_shape(model.untrained, jax.random.key(0)), sep="/")

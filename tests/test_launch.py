@@ -297,6 +297,12 @@ def test_mistakes_are_refused_before_anything_is_submitted(world, scheduler, wor
     assert not world.read("calls") and "hush" not in str(refusal.value)
 
 
+@pytest.mark.parametrize("key", ["tokenizer", "target.vae", "backbone.model"])
+def test_a_policys_other_models_must_be_within_the_hosts_reach(world, key):
+    with pytest.raises(UserError, match=f"{key} is ./model, which the hosts cannot see"):
+        launch("tpu", config="uvt/adapter", **{"tokenizer": "owner/name", key: "./model"})
+
+
 def test_a_missing_or_failing_program_is_named(world):
     world.add("xpk", "exit 3")
     with pytest.raises(UserError, match="job ended with code 3"):

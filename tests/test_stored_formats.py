@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import types
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,10 @@ import pytest
 from ml_collections import ConfigDict
 
 import terra_jax
+import uvt_jax
+import visuomotor.policy
+from tests.helpers import request_at
+from visuomotor.sim import evaluation, rollouts
 from visuomotor.train.metrics import read_metrics
 
 
@@ -56,3 +61,21 @@ def test_stored_baselines_exports_and_labels(tmp_path, name):
     tokenizer = terra_jax.load(tmp_path / name)
     shutil.rmtree(tmp_path / name)
     np.testing.assert_allclose(tokenizer.encode(expected["clips"]), expected[name], atol=1e-2)
+
+
+def test_stored_policies_vaes_and_rollouts(tmp_path, monkeypatch):
+    for name in ("tokenizers", "policies"):
+        shutil.unpack_archive(Path(__file__).parent / "stored" / f"{name}_v1.zip", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    expected, request = np.load("actions.npz"), request_at(visuomotor.open_dataset("data")[0], 3)
+    for name in ("small", "vlm"):
+        np.testing.assert_allclose(visuomotor.load_policy(name).infer(request)["actions"], expected[name], atol=0.05)
+    targets = uvt_jax.load("vae").encode(np.ones((1, 4, 2)), np.ones((1, 4, 2), bool), np.arange(4)[None])
+    np.testing.assert_allclose(targets, expected["vae"], atol=1e-5)
+
+    config = json.loads(Path("small/run.json").read_text())["config"]
+    assert visuomotor.policy.train(ConfigDict(config | {"steps": 3}), "data", "small")["step"] == 3
+
+    monkeypatch.setattr(evaluation, "_suite", lambda *_: rollouts.Suite({"a": "a"}, 4, 2, 0, 1, 1, None))
+    results = visuomotor.rollout(types.SimpleNamespace(metadata={"policy": "stored"}), "rollouts", videos=0)
+    assert [episode["success"] for episode in results["episodes"]] == [True, True, True, False]

@@ -31,11 +31,12 @@ ROWS: dict[str, dict[str, Any]] = {
     "actions": {"target.kind": "actions"},
     "aux_codes": {"target.kind": "aux_codes", "tokenizer": "codes"},
     "aux_latent": {"target.kind": "aux_latent", "tokenizer": "latents"},
-    "uvt": {"target.kind": "uvt", "tokenizer": "codes"},
+    "uvt": {"target.kind": "uvt", "tokenizer": "latents"},  # At this scale, codes say little of the action.
     "terra": {"target.kind": "terra", "tokenizer": "latents"},
     "blind": {"target.kind": "actions", "observation.cameras": "none"},
+    "uvt_codes": {"target.kind": "uvt", "tokenizer": "codes"},  # Only on request.
 }
-STEPS = {"regression": 2000, "flow": 4000}  # A flow takes longer to learn.
+STEPS = {"regression": 2000, "flow": 3000}  # A flow takes longer to learn.
 _SHARED: dict[str, Any] = {"data.held_out_fraction": 0.1, "data.stride": 2}
 
 
@@ -48,7 +49,7 @@ class Budget:
     episodes: int = bounded(40, ge=2, le=100_000)
     rollouts: int = bounded(25, ge=1, le=100_000)
     max_steps: int = bounded(150, ge=1, le=500)
-    rows: str = ",".join(ROWS)
+    rows: str = ",".join(list(ROWS)[:-1])
 
 
 def reproduce(
@@ -105,7 +106,7 @@ def configs(
         values |= {"tokenizer": str(folder / "tokenizers" / values["tokenizer"])} if "tokenizer" in values else {}
         for metric, steps in zip(comparison.METRICS, (budget.steps // 10, budget.steps), strict=True):
             policies[row, metric] = training.settings_of(load_config("uvt/small", values | {"steps": steps}))
-            values |= {"target.vae": str(_run(folder, row, metric) / "vae")} if row == "uvt" else {}
+            values |= {"target.vae": str(_run(folder, row, metric) / "vae")} if values["target.kind"] == "uvt" else {}
     needed = {ROWS[row].get("tokenizer") for row in wanted}
     return {name: _tokenizer(name, budget, overrides) for name in ("codes", "latents") if name in needed}, policies
 

@@ -7,7 +7,7 @@ from visuomotor import load_config
 
 def get_config() -> ConfigDict:
     config = load_config("uvt/small")
-    config.update(steps=4000, horizon=12)
+    config.update(steps=3000, horizon=12)
     config.target.kind = "terra"
     config.head.kind = "flow"
     return config

@@ -14,6 +14,6 @@ def get_config() -> ConfigDict:
     config.features.update(backbone="facebook/dinov2-small", image_size=112, augmented_views=1)
     config.backbone.update(model="features", width=64, layers=2, heads=4, queries=4)
     config.head.update(width=64, layers=2, heads=4)
-    config.target.vae_steps = 5000
+    config.target.vae_steps = 3000
     config.optimizer.learning_rate = 2e-3
     return config

@@ -27,7 +27,6 @@ def test_the_comparison_runs_and_resumes(tmp_path, capsys):
         "episodes": 2,
         "rollouts": 1,
         "max_steps": 9,
-        "text__backbone": "random",
     }
     settings |= {"rows": "actions,uvt,blind", "features__grid": 2}
     options = [

@@ -5,6 +5,7 @@ import logging
 import re
 from typing import Any
 
+from visuomotor.backbones import hub
 from visuomotor.errors import UserError
 from visuomotor.hardware import Pod
 from visuomotor.launch.job import Job, is_bucket
@@ -53,6 +54,8 @@ def place(zone: str, project: str | None) -> list[str]:
 
 
 def _is_input(key: str, value: Any) -> bool:
-    if key.endswith("backbone"):  # Unless it is a model's name on the hub.
+    if key.endswith(("backbone", "backbone.model")):  # Unless it is a model's name on the hub.
         return isinstance(value, str) and (value.startswith(("/", ".", "~")) or local_path(value).is_dir())
-    return key == "init_from" and bool(value)
+    if key == "tokenizer" and value and not is_bucket(value):
+        return not hub.is_hub_name(value) or local_path(value).parent.exists()
+    return key in ("init_from", "target.vae") and bool(value)

@@ -26,6 +26,7 @@ from visuomotor.storage import PathLike, any_path
 FORMAT_VERSION = 1
 METRICS = ("success", "episodes")
 _FRAMES_A_SECOND = 25
+_MOST_SAVES = 1000  # Each rewrites every episode, so a larger evaluation is saved less often.
 
 
 def rollout(policy: Actor, folder: PathLike, **settings: Any) -> dict[str, Any]:
@@ -56,14 +57,19 @@ def evaluate(actor: Actor, settings: Rollout, root: Path) -> dict[str, Any]:
     def save() -> None:
         write_json(folder / "rollout.json", results | {"episodes": [done[one] for one in trials if one in done]})
 
-    with progress(f"Rollouts in {settings.suite}", len(trials), "episodes", len(trials) - len(left)) as advance:
-        for trial, success, steps, film in rollouts.run(actor, suite, left, videos.__contains__):
-            if film:
-                _write_video(videos[trial], film)
-            done[trial] = trial._asdict() | {"success": success, "steps": steps}
-            if len(done) % max(1, len(trials) // 500) == 0:  # So that saving stays in proportion to the episodes.
-                save()
-            advance(1, f"success {np.mean([one['success'] for one in done.values()]):.0%}")
+    try:
+        with progress(f"Rollouts in {settings.suite}", len(trials), "episodes", len(trials) - len(left)) as advance:
+            for trial, success, steps, film in rollouts.run(actor, suite, left, videos.__contains__):
+                if film:
+                    _write_video(videos[trial], film)
+                done[trial], note = trial._asdict() | {"success": success, "steps": steps}, ""
+                if len(done) % -(-len(trials) // _MOST_SAVES) == 0:
+                    save()
+                    note = f"success {np.mean([one['success'] for one in done.values()]):.0%}"
+                advance(1, note)
+    finally:
+        if left and done:
+            save()
     results |= _summary({trial: done[trial]["success"] for trial in trials}, suite, protocol)
     save()
     _write_report(folder, results, [_strip(path, done[trial]) for trial, path in videos.items()])

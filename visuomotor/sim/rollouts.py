@@ -93,7 +93,7 @@ def _play(suite: Suite, trials: Sequence[Trial], filmed: Callable[[Trial], bool]
                 plan = plan or list((yield environment.observe()))
                 success, steps = environment.step(plan.pop(0)), steps + 1
                 film += [environment.picture()] if filmed(trial) else []
-            finished.append(Outcome(trial, success, steps, film))
+            finished.append(Outcome(trial, bool(success), steps, film))
 
 
 def _checked(chunks: np.ndarray, suite: Suite) -> Float[np.ndarray, "batch replan dim"]:
