@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 PEERS := .venv-parity/bin
 SOURCES := visuomotor terra_jax uvt_jax configs launch tests benchmarks setup.py
+# The installs compile nothing, so Python must keep what it compiles. Otherwise each process starts 5 s later.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test test-slow test-pod lint parity lock sample
 .DELETE_ON_ERROR:

@@ -112,10 +112,8 @@ def time_policy(config: PolicyConfig, vlm: VlmShape, peak: float, repeats: int) 
     step = Step(model.outline(config), config)
     trained = step.init(step.key)
     variables = jax.device_put(lora.merged(flatten_dict(joined(trained.params, trained.state))), jax.local_devices()[0])
-    variables, act = (
-        unflatten_dict(variables),
-        jax.jit(build_model(without_recomputing(config), model.target.sizes, Actions, vlm).act),
-    )
+    variables = unflatten_dict(variables)
+    act = jax.jit(build_model(without_recomputing(config), model.target.sizes, Actions, vlm).act)
     observation = {name: np.ones(x.shape, x.dtype) for name, x in model.observation_shapes(1).items()}
     latency = seconds(lambda: np.asarray(act(variables, observation)), repeats)
     return step.time(peak, repeats) | {"latency_seconds": latency}

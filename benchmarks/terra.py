@@ -39,10 +39,8 @@ def main() -> None:
     stages = {}
     for stage in ("pretrain", "refine"):
         timed = [row for row in rows if row["stage"] == stage][UNTIMED_STEPS:]
-        rate, flops = (
-            statistics.median(row["steps_per_second"] for row in timed),
-            terra_step(config, backbone.width, stage).flops,
-        )
+        rate = statistics.median(row["steps_per_second"] for row in timed)
+        flops = terra_step(config, backbone.width, stage).flops
         stages[stage] = {
             "seconds_per_step": 1 / rate,
             "gflop_per_step": flops / 1e9,

@@ -111,10 +111,8 @@ def score_source(
     extras: Rows = {}
     for sight, models in groups:
         real = evidence.increments(pooled(sight.clean, CONTROL_GRID))
-        reader, describe = (
-            Readers(real, {"action": held_out.targets["action"]}, held_out.episodes),
-            fit_descriptor(real),
-        )
+        reader = Readers(real, {"action": held_out.targets["action"]}, held_out.episodes)
+        describe = fit_descriptor(real)
         for name, weights in models.items():
             inputs, conditions = reader_input(weights, encodings[name]), encodings[name].conditions
             both = held_out.scores(np.hstack([part * reader_scale(part) for part in (scene, inputs)]))

@@ -113,7 +113,7 @@ def test_an_episode_already_trained_on_is_never_held_out():
     source = source_of([20] * 40)
     [split] = split_episodes([source], 0.5, 0, trained_before=source.dataset.ids[:25])
     assert split.held_out.min() >= 25
-    with pytest.raises(UserError, match="init_from trained on 38"):
+    with pytest.raises(UserError, match="init_from, or the tokenizer, trained on 38"):
         split_episodes([source], 0.5, 0, trained_before=source.dataset.ids[:38])
 
 

@@ -32,10 +32,8 @@ def init_vae(
     key: PRNGKeyArray, chunk: tuple[int, int], dynamics: tuple[int, int], dim: int = 32, hidden: int = 256
 ) -> Params:
     """`chunk` is (horizon, action). `dynamics` is (codes, codebook entries), or a latent's (tokens, dim)."""
-    keys, sizes = (
-        map(jax.random.fold_in, itertools.repeat(key), itertools.count()),
-        {"action": chunk, "dynamics": dynamics},
-    )
+    keys = map(jax.random.fold_in, itertools.repeat(key), itertools.count())
+    sizes = {"action": chunk, "dynamics": dynamics}
 
     def linear(inputs: int, *outputs: int) -> Params:
         kernel, bias = jnp.split(

@@ -162,10 +162,8 @@ def rollout(policy: str, source: str, gripper: str, output: str | None, **settin
         else:
             from visuomotor.policy.inference import load_policy
 
-            actor, folder = (
-                load_policy(policy, source, gripper=gripper),
-                any_path(output or any_path(policy) / "rollouts"),
-            )
+            actor = load_policy(policy, source, gripper=gripper)
+            folder = any_path(output or any_path(policy) / "rollouts")
         results = evaluation.evaluate(actor, chosen, folder)
     _print_results(results, str(folder / results["name"]))
 

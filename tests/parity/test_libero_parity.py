@@ -33,10 +33,8 @@ def test_initial_states_are_those_that_torch_loads(name):
 
 
 def test_the_standard_protocol(tmp_path):
-    results, tasks = (
-        rollout(policy := Closer(), tmp_path, suite="libero_spatial", episodes=3, videos=0),
-        tasks_of("libero_spatial"),
-    )
+    results = rollout(policy := Closer(), tmp_path, suite="libero_spatial", episodes=3, videos=0)
+    tasks = tasks_of("libero_spatial")
     solved = ["ramekin" in task for task in tasks.get_task_names() for _ in range(3)]
     assert [(one["success"], one["steps"]) for one in results["episodes"]] == [(ok, 12 if ok else 220) for ok in solved]
     assert 0 < results["rows"]["all"]["success"] < 1 and policy.steps[:4] == [10, 15, 20, 10]

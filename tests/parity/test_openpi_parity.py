@@ -21,7 +21,7 @@ def episode(seed):
     frames = np.full((10, 168, 224, 3), 60, np.uint8)
     frames[closes, :84], frames[~closes, 84:] = 220, 220
     observation = {"image": frames, "wrist_image": frames // 2, "state": rng.normal(size=(10, 8)).astype(np.float32)}
-    actions = np.c_[rng.normal(0.3, 0.01, (10, 6)), 2.0 * closes - 1].astype(np.float32)
+    actions = np.c_[np.outer(closes, np.full(6, 0.1)) + 0.3, 2.0 * closes - 1].astype(np.float32)
     return {"observation": observation, "action": actions, "language_instruction": "lift"}
 
 
@@ -61,4 +61,4 @@ def test_the_released_client_gets_liberos_actions(tmp_path):
     np.testing.assert_array_equal(served["chunks"], [policy.infer(request)["actions"] for request in requests])
     np.testing.assert_array_equal(served["one_by_one"], served["chunks"][0, :3])
     np.testing.assert_array_equal(np.sign(served["chunks"][:, 0, 6]), recorded.actions[:, 6])
-    np.testing.assert_allclose(served["chunks"][..., :6], 0.3, atol=0.03)
+    np.testing.assert_allclose(served["chunks"][:, 0, :6], recorded.actions[:, :6], atol=0.03)

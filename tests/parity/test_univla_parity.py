@@ -40,10 +40,8 @@ def attend(q, k, v, causal=False):
 
 
 def dino(w, pixels, name="dino_encoder"):
-    kernel, bias = (
-        w.get(f"{name}.patch_embed.proj.weight", CHANNELS, 3, 14, 14),
-        w.get(f"{name}.patch_embed.proj.bias", CHANNELS),
-    )
+    kernel = w.get(f"{name}.patch_embed.proj.weight", CHANNELS, 3, 14, 14)
+    bias = w.get(f"{name}.patch_embed.proj.bias", CHANNELS)
     x = functional.conv2d(pixels, kernel, bias, 14).flatten(2).mT
     first, registers = (
         w.get(f"{name}.{part}", 1, n, CHANNELS).expand(len(x), -1, -1)

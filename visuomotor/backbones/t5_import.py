@@ -66,10 +66,8 @@ def _shape(config: dict[str, Any]) -> T5Shape:
 
 def _convert(shape: T5Shape, take: hub.Take) -> Params:
     width, hidden, inner = shape.width, shape.block.mlp_width, shape.block.heads * shape.block.head_dim
-    dense, norm = (
-        functools.partial(hub.dense, take, bias=False),
-        functools.partial(hub.norm, take, width=width, bias=False),
-    )
+    dense = functools.partial(hub.dense, take, bias=False)
+    norm = functools.partial(hub.norm, take, width=width, bias=False)
 
     gain = shape.block.head_dim**0.5  # T5 does not scale its logits.
 

@@ -63,10 +63,8 @@ class VlmBackbone(nn.Module):
         vlm, ids = Vlm(self.shape, self.dtype, self.compute, name="vlm"), observation["text"]
         # An absent camera has no image tokens, so its frame goes last.
         order = jnp.argsort(~observation["filmed"], axis=1)[..., None, None, None]
-        words, state = (
-            vlm.embed(ids.clip(0), jnp.take_along_axis(observation["cameras"], order, axis=1)),
-            observation["state"],
-        )
+        words = vlm.embed(ids.clip(0), jnp.take_along_axis(observation["cameras"], order, axis=1))
+        state = observation["state"]
         x, visible = _followed(
             self, words, ids != PADDING, state[:, : None if self.takes_state else 0], self.queries, 0.1
         )

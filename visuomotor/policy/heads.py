@@ -122,10 +122,8 @@ class FlowExpert(nn.Module):
         if not self.backbone.rotary_base:
             x += self.param("places", nn.initializers.normal(1.0), x.shape[1:])
 
-        earlier, visible = (
-            [trace.memories[n] for n in layers_read(self.config.layers, len(trace.states))],
-            reading.visible,
-        )
+        earlier = [trace.memories[n] for n in layers_read(self.config.layers, len(trace.states))]
+        visible = reading.visible
         if not self.reads_scene:
             x = jnp.hstack([Dense(width, self.dtype, name="readouts")(reading.of_queries(trace.final)), x])
             earlier, visible = [], visible[:, :0]

@@ -69,8 +69,8 @@ class Policy:
         self._prompt, self._gripper = prompt or self.robot.instruction, gripper
         if gripper not in ("", *_LIBERO_SIGNS):
             raise UserError(f"The gripper cannot be {gripper!r}. Say what its stored value 1 means: open or closed.")
-        ends = self.robot.commands(self._scale, np.outer([-1, 1], np.ones(network.sizes.action)))
-        if gripper and (least := ends[:, -1].min()) < -0.01:
+        self._extremes = np.outer([-1, 1], np.ones(network.sizes.action))
+        if gripper and (least := self.robot.commands(self._scale, self._extremes)[:, -1].min()) < -0.01:
             raise UserError(
                 f"--gripper is for data whose gripper runs from 0 to 1, and this one's reaches {least:.2g}."
             )
@@ -83,7 +83,7 @@ class Policy:
             keys[0]: [*robot.frames.get(name, (224, 224)), 3] for name, keys in requests.camera_keys(robot).items()
         }
         state = {keys[0]: [robot.state_fields[field]] for field, keys in requests.state_keys(robot).items()}
-        limits = self._commands(np.outer([-1, 1], np.ones(network.sizes.action)))
+        limits = self._commands(self._extremes)
         return {
             "policy": f"{network.run.record['id']}/{network.step}/{robot.name}/{self._gripper}".rstrip("/"),
             "cameras": cameras,

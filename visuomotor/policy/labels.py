@@ -98,10 +98,8 @@ def read_labels(
     columns: Sequence[Column], picks: Picks
 ) -> tuple[Shaped[np.ndarray, "picks ..."], Bool[np.ndarray, " picks"]]:
     """The labels, and which of them describe frames that all lie within their episode."""
-    values, whole = (
-        np.empty((len(picks.source), *columns[0].shape), columns[0].row["value"].base),
-        np.empty(len(picks.source), bool),
-    )
+    values = np.empty((len(picks.source), *columns[0].shape), columns[0].row["value"].base)
+    whole = np.empty(len(picks.source), bool)
     for number in set(picks.source.tolist()):
         _, episodes, steps = picks.take(chosen := picks.source == number)
         source = columns[number].parts.source

@@ -104,10 +104,8 @@ class PolicyModel:
         return batch | {f"{kind}_density": jnp.full(len(mask), mask.mean()) for kind, mask in masks.items()}
 
     def loss(self, params: Params, state: Params, batch: Batch, key: PRNGKeyArray) -> tuple[Scalar, tuple[Params, Any]]:
-        variables, batch = (
-            joined(params, state),
-            batch | {"actions": jnp.where(batch["action_mask"], batch["actions"], 0)},
-        )
+        variables = joined(params, state)
+        batch = batch | {"actions": jnp.where(batch["action_mask"], batch["actions"], 0)}
         reading, own = self._read(variables, batch), variables.get("target", {})
         clean, weights = self.target.clean(own, batch), {"params": variables["head"]}
         if self.is_flow:
@@ -125,11 +123,9 @@ class PolicyModel:
 
     def act(self, variables: Params, observation: Observation) -> Float[Array, "batch horizon action"]:
         """Normalised. The flow's noise follows from the robot's state, so an observation always gets the same chunk."""
-        reading, weights, state = (
-            self._read(variables, observation),
-            {"params": variables["head"]},
-            observation["state"],
-        )
+        reading = self._read(variables, observation)
+        weights = {"params": variables["head"]}
+        state = observation["state"]
 
         def own_noise(seed: Array, dimensions: Array) -> Values:
             return jax.tree.map(lambda x: x[0], self._noise(jax.random.key(seed), {"dimensions": dimensions[None]}))
@@ -167,20 +163,17 @@ def _within(values: Values, dimensions: Array) -> Values:
 
 def build_model(config: PolicyConfig, sizes: Sizes, target: type[Actions], vlm: VlmShape | None) -> PolicyModel:
     common, head = (resolve_dtype(config.dtype), config.compute), config.head
-    goal, queries, is_flow = (
-        target(config.target, sizes),
-        target.READOUTS or config.backbone.queries,
-        head.kind == "flow",
-    )
+    goal = target(config.target, sizes)
+    queries = target.READOUTS or config.backbone.queries
+    is_flow = head.kind == "flow"
     backbone = (
         VlmBackbone(vlm, sizes.text - config.backbone.text_tokens, queries, is_flow, *common)
         if vlm
         else FeatureBackbone(config.backbone, queries, *common)
     )
-    if is_flow:
-        return PolicyModel(
-            backbone, FlowExpert(head, goal.groups, backbone.block, not goal.READOUTS, *common), goal, config.backbone
-        )
-    return PolicyModel(
-        backbone, RegressionHead(head, goal.groups, sizes.horizon, not goal.READOUTS, *common), goal, config.backbone
+    own = (
+        FlowExpert(head, goal.groups, backbone.block, not goal.READOUTS, *common)
+        if is_flow
+        else RegressionHead(head, goal.groups, sizes.horizon, not goal.READOUTS, *common)
     )
+    return PolicyModel(backbone, own, goal, config.backbone)

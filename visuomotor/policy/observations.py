@@ -70,10 +70,8 @@ class Observations:
         for number in set(picks.source.tolist()):
             rows = np.flatnonzero(picks.source == number)
             dataset, robot = self.sources[number].dataset, self.robots[number]
-            selectors, steps = (
-                list(itertools.starmap(Selector, robot.state)),
-                dataset.first_steps[picks.episode[rows]] + picks.start[rows],
-            )
+            selectors = list(itertools.starmap(Selector, robot.state))
+            steps = dataset.first_steps[picks.episode[rows]] + picks.start[rows]
             raw = np.concatenate([dataset.read_columns(selectors, step, step + 1) for step in steps.tolist()])
             state[rows] = robot.standard_state(raw, sizes.state)
             for slot in range(sizes.cameras):
@@ -117,11 +115,10 @@ def _view(source: ClipSource, split: Split, camera: str, robot: Robot, senses: S
     if camera != dataset.camera or dataset.record.other_camera in robot.cameras:  # Then the two do not take turns.
         if (damaged := split.episodes[dataset.damaged_in(camera)[split.episodes]]).size and not dataset.skip_damaged:
             require_undamaged(dataset[damaged[0]], camera)
-        record, filmed = (
-            dataclasses.replace(dataset.record, camera=camera, other_camera=None),
-            dataset.filmed_by(camera),
-        )
+        record = dataclasses.replace(dataset.record, camera=camera, other_camera=None)
+        filmed = dataset.filmed_by(camera)
         source = dataclasses.replace(source, dataset=dataclasses.replace(dataset, record=record))
     own = Split(*(episodes[filmed[episodes]] for episodes in split))
-    has_features = isinstance(senses, FeatureSenses) and len(own.episodes)
-    return _View(source, filmed, featurize([source], [own], senses.extractor) if has_features else None)  # type: ignore[union-attr]
+    if isinstance(senses, FeatureSenses) and len(own.episodes):
+        return _View(source, filmed, featurize([source], [own], senses.extractor))
+    return _View(source, filmed, None)

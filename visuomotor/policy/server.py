@@ -21,6 +21,9 @@ from visuomotor.policy import protocol
 
 log = logging.getLogger(__name__)
 
+# The library would log a traceback for every port scan and dropped connection.
+_QUIET = logging.Logger("websockets", logging.CRITICAL)
+
 
 def serve(policy: Any, host: str = "127.0.0.1", port: int = 8000, api_key: str = "") -> None:
     """Answers until SIGINT or SIGTERM. `policy` needs `infer` and `metadata`."""
@@ -60,10 +63,6 @@ async def listening(policy: Any, host: str, port: int, api_key: str = "") -> Asy
                 )
             log.info(f"Serving on ws://{f'[{host}]' if ':' in host else host}:{port}")
             yield port
-
-
-# The library would log a traceback for every port scan and dropped connection.
-_QUIET = logging.Logger("websockets", logging.CRITICAL)
 
 
 def _screen(api_key: str, connection: server.ServerConnection, request: Request) -> Response | None:

@@ -22,11 +22,12 @@ from visuomotor.errors import UserError
 from visuomotor.policy import weights
 from visuomotor.policy.chunks import Chunks, action_width
 from visuomotor.policy.config import FEATURES, PolicyConfig, Sizes
+from visuomotor.policy.describing import NONE, camera_slots, describe_robots, state_selectors
 from visuomotor.policy.evaluation import evaluate_run
 from visuomotor.policy.labels import Labels, find_target, read_labels
 from visuomotor.policy.model import PolicyModel, build_model, joined
 from visuomotor.policy.observations import Observations
-from visuomotor.policy.robot import NONE, camera_slots, describe_robots, state_selectors, stored_robots
+from visuomotor.policy.robot import stored_robots
 from visuomotor.policy.senses import WORD_BUCKETS, Senses, image_tokens, model_name, open_senses
 from visuomotor.policy.targets import Batch, Params
 from visuomotor.presets import read_settings
@@ -115,9 +116,8 @@ def _sizes(config: PolicyConfig, sources: Sequence[ClipSource], senses: Senses) 
     datasets = [source.dataset for source in sources]
     filmed = np.ones((1, len(camera_slots(datasets, config.observation)[0])), bool)
     for source in sources if senses.vlm else ():  # So that no overlong instruction stops the run later.
-        for instruction in {
-            source.dataset[number].instruction for number in np.flatnonzero(source.clip_counts).tolist()
-        }:
+        episodes = map(source.dataset.__getitem__, np.flatnonzero(source.clip_counts).tolist())
+        for instruction in {episode.instruction for episode in episodes}:
             senses.text([instruction], filmed)
     state = max(width_of(state_selectors(dataset, config.observation)) for dataset in datasets)
     return Sizes(
@@ -166,9 +166,8 @@ def _stage(
 
     def batch(n: int, rows: Rows) -> Batch:
         picks, rng = sampler(n).take(rows), np.random.default_rng([config.seed, n])
-        seeds = rng.integers(1, 2**62, config.batch_size) * (
-            rng.random(config.batch_size) < config.observation.augmented
-        )
+        seeds = rng.integers(1, 2**62, config.batch_size)
+        seeds[rng.random(config.batch_size) >= config.observation.augmented] = 0
         own = observations(picks, seeds[rows]) | dict(zip(("actions", "action_mask"), chunks(picks), strict=True))
         return own | (dict(zip(("label", "label_mask"), read_labels(columns, picks), strict=True)) if columns else {})
 

@@ -42,9 +42,8 @@ def read_variables(run: Run, model: PolicyModel) -> Params:
     stored, wanted = (
         flatten_dict(joined(*trees)) for trees in (run.model(span), jax.eval_shape(model.init, jax.random.key(0)))
     )
-    if faults := _misfits(stored, wanted) + [
-        f"{'/'.join(path)} is unexpected" for path in stored if path not in wanted
-    ]:
+    unexpected = [f"{'/'.join(path)} is unexpected" for path in stored if path not in wanted]
+    if faults := _misfits(stored, wanted) + unexpected:
         raise UserError(
             f"The checkpoint of step {step:,} in {run.path} does not match its run.json: {_listed(faults)}."
         )
