@@ -6,7 +6,7 @@ from benchmarks import emulators
 
 # Before any client is imported. Outside the bucket tests, both kinds of bucket lead to a closed port.
 os.environ.update(emulators.endpoint("s3", 9) | emulators.endpoint("gs", 9))
-# Compiling takes most of these tests' time, and their models are too small to gain from LLVM's optimisations.
+# The tests compile many programs, and run each only briefly.
 os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=0 {os.environ.get('XLA_FLAGS', '')}"
 
 from tests import helpers
