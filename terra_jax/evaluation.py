@@ -35,9 +35,8 @@ def evaluate(
 ) -> dict[str, Any]:
     """Evaluates a run's latest weights and returns what eval.json holds. Give `data` if the datasets have moved."""
     with cluster.together(any_path(workdir)):
-        (
-            run := reopening.opened_with(workdir, overrides, EVALUATION_KEYS)
-        ).latest()  # Says so if the run has not got far enough.
+        run = reopening.opened_with(workdir, overrides, EVALUATION_KEYS)
+        run.latest()  # Says so if the run has not got far enough.
         return evaluate_run(run, sources_of(run, data), grids)
 
 

@@ -18,7 +18,6 @@ from visuomotor.backbones.extractor import FeatureExtractor
 from visuomotor.backbones.features import ClipFeatures, LiveFeatures, features_at_hand
 from visuomotor.data.clips import ClipSource, Picks
 from visuomotor.data.distractor import Film, distract, load_film
-from visuomotor.data.normalization import ActionRange
 from visuomotor.data.sampling import ClipPool
 from visuomotor.data.splits import FEWEST_HELD_OUT, Split
 from visuomotor.errors import UserError
@@ -88,7 +87,7 @@ class Scoring:
         return averages | {"sources": list(scored)} | ({"left_out": left_out} if left_out else {}), pictures
 
     def _score(self, number: int, picks: Picks, film: Film) -> tuple[Rows, dict[str, Encoding]]:
-        source, scale = self.sources[number], ActionRange(**self.run.record["action_ranges"][number])
+        source, scale = self.sources[number], self.run.action_ranges()[number]
         actions = scale.normalize(source.actions(picks))
         probes, anchors = probe_picks(source, picks, self._settings.distractor_clips if actions.shape[-1] else 0)
         probe_actions = scale.normalize(source.actions(probes)) if len(anchors) else actions[:0]

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Float, Float32
 
 from terra_jax.interface import Encoding, LatentActionModel, Params
+from visuomotor.nn.calls import in_calls
 
 CLIPS_PER_CALL = 32
 
@@ -38,9 +39,4 @@ class Weights:
 
 def _in_calls(function: Callable[..., Any], *arrays: np.ndarray) -> Any:
     """Pads to one of two batch sizes, so that no other is compiled."""
-    count, results = len(arrays[0]), []
-    size = 1 if count == 1 else CLIPS_PER_CALL
-    for start in range(0, count, size):
-        rows = np.minimum(np.arange(start, start + size), count - 1)
-        results.append(function(*(array[rows] for array in arrays)))
-    return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *results)
+    return in_calls(function, 1 if len(arrays[0]) == 1 else CLIPS_PER_CALL, *arrays)

@@ -22,7 +22,6 @@ from visuomotor.report.page import Picture, Plot, Section, plots, scatters, writ
 from visuomotor.report.table import Table
 from visuomotor.storage import PathLike, any_path
 from visuomotor.train.reopening import opened_with, sources_of
-from visuomotor.train.run_folder import Run
 
 METRICS = ("action_l1", "code_accuracy", "latent_nmse", "total_variation", "direction_changes")
 _POINTS = 600
@@ -50,13 +49,12 @@ def evaluate(
         raise UserError("--grids is a study of tokenizers, and this run is a VAE.")
     with cluster.together(any_path(workdir)):
         vae = of_run(opened_with(workdir, overrides, ["eval_samples", "tokenizer"]))
-        return evaluate_run(vae.run, sources_of(vae.run, vae.config.data, 1, data), vae.tokenizer())
+        return evaluate_run(vae, sources_of(vae.run, vae.config.data, 1, data), vae.tokenizer())
 
 
-def evaluate_run(run: Run, sources: Sequence[ClipSource], labels: LatentActions) -> dict[str, Any]:
-    vae = of_run(run)
-    chunks = Chunks(sources, run.action_ranges(), vae.config.horizon)
-    columns = labels.columns(chunks, run.splits())
+def evaluate_run(vae: Vae, sources: Sequence[ClipSource], labels: LatentActions) -> dict[str, Any]:
+    chunks = Chunks(sources, vae.run.action_ranges(), vae.config.horizon)
+    columns = labels.columns(chunks, vae.run.splits())
     return hosts.first(lambda: _evaluated(vae, chunks, columns))
 
 

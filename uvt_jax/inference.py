@@ -13,6 +13,7 @@ from uvt_jax.config import VaeConfig
 from uvt_jax.tasks import dynamics_of
 from visuomotor.errors import UserError
 from visuomotor.files import digest
+from visuomotor.nn.calls import in_calls
 from visuomotor.policy.labels import LatentActions
 from visuomotor.settings import validate
 from visuomotor.storage import PathLike
@@ -44,11 +45,7 @@ class Vae:
         labels: Shaped[np.ndarray, "chunks ..."],
     ) -> Float32[np.ndarray, "chunks dim"]:
         """From normalised chunks, and the tokenizer's codes or latents as it gives them."""
-        count, parts = len(actions), []
-        for begin in range(0, count, _ROWS_PER_CALL):
-            rows = np.minimum(np.arange(begin, begin + _ROWS_PER_CALL), count - 1)
-            parts.append(_encode(self.params, self.state, actions[rows], mask[rows], labels[rows]))
-        return np.concatenate(parts)[:count]
+        return in_calls(functools.partial(_encode, self.params, self.state), _ROWS_PER_CALL, actions, mask, labels)
 
     def tokenizer(self, name: str = "") -> LatentActions:
         """The one that it was trained on, from where it lay then or from `name`."""

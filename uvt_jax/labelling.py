@@ -96,9 +96,10 @@ def for_policy(config: PolicyConfig, data: Paths, workdir: Path, action: int) ->
     network = NetworkConfig(kl_warmup=min(NetworkConfig.kl_warmup, -(-config.target.vae_steps // 5)))
     own = VaeConfig(steps=config.target.vae_steps, batch_size=batch_size, vae=network, **shared)
     with trained(own, data, workdir / "vae", dynamics := LatentActions(config.tokenizer)) as (run, sources):
+        vae = of_run(run)
         if not hosts.first((run.path / "report.html").exists):
-            evaluate_run(run, sources, dynamics)
-        return Targets(of_run(run), dynamics)
+            evaluate_run(vae, sources, dynamics)
+        return Targets(vae, dynamics)
 
 
 KIND = TargetKind(UnifiedTarget, for_policy, (32,))

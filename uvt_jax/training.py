@@ -11,6 +11,7 @@ from ml_collections import ConfigDict
 
 from uvt_jax.config import VaeConfig
 from uvt_jax.evaluation import evaluate_run
+from uvt_jax.inference import of_run
 from uvt_jax.tasks import VaeTask
 from visuomotor import cluster
 from visuomotor.data.clips import ClipSource
@@ -37,7 +38,7 @@ def train(config: ConfigDict | PathLike, data: Paths, workdir: PathLike) -> dict
     with cluster.together(path):
         checked_run(path, settings)  # Before the tokenizer is loaded.
         with trained(settings, data, path, labels := LatentActions(settings.tokenizer)) as (run, sources):
-            return evaluate_run(run, sources, labels)
+            return evaluate_run(of_run(run), sources, labels)
 
 
 def settings_of(config: ConfigDict | PathLike) -> VaeConfig:

@@ -90,9 +90,8 @@ def eval(
 
 def label(model: str, data: list[str], output: str | None, overrides: dict[str, str]) -> None:
     """Write a trained model's output for every step of any dataset, as a column and as parquet."""
-    for path in _offering(model, "label", "gives no labels. Give a tokenizer or a UVT VAE.")(
-        model, data, output, overrides
-    ):
+    write = _offering(model, "label", "gives no labels. Give a tokenizer or a UVT VAE.")
+    for path in write(model, data, output, overrides):
         print(f"Wrote {path}")
 
 

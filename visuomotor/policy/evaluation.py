@@ -13,6 +13,7 @@ from visuomotor.data.clips import ClipSource, Picks
 from visuomotor.data.sampling import ClipPool
 from visuomotor.data.sources import Paths
 from visuomotor.errors import UserError
+from visuomotor.nn.calls import in_calls
 from visuomotor.policy import scores
 from visuomotor.policy.chunks import Chunks
 from visuomotor.policy.config import PolicyConfig
@@ -72,13 +73,14 @@ class Offline:
 
     def predict(self, picks: Picks) -> Chunked:
         """Normalised."""
-        size, results = _ROWS_PER_CALL[self.network.model.has_vlm], []
+
+        def chunks(rows: np.ndarray) -> Chunked:
+            predicted = self.network(self._observations(picks.take(rows)))
+            advance(len(set(rows)))
+            return predicted
+
         with progress("Evaluating", count := len(picks.source), "samples") as advance:
-            for begin in range(0, count, size):
-                rows = np.minimum(np.arange(begin, begin + size), count - 1)
-                results.append(self.network(self._observations(picks.take(rows))))
-                advance(min(size, count - begin))
-        return np.concatenate(results)[:count]
+            return in_calls(chunks, _ROWS_PER_CALL[self.network.model.has_vlm], np.arange(count))
 
 
 def errors(

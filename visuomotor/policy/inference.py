@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Float32
 
 from visuomotor.errors import UserError
+from visuomotor.nn.calls import in_calls
 from visuomotor.policy import requests
 from visuomotor.policy.backbones import Observation
 from visuomotor.policy.config import PolicyConfig, Sizes, without_recomputing
@@ -51,9 +52,11 @@ class Network:
 
     def __call__(self, observation: Observation) -> Float32[np.ndarray, "batch horizon action"]:
         """Normalised chunks. Batches are padded to a power of two, so that few are compiled."""
-        count = len(observation["state"])
-        rows = np.minimum(np.arange(1 << (count - 1).bit_length()), count - 1)
-        return np.asarray(_act(self.model, self.variables, {name: x[rows] for name, x in observation.items()}))[:count]
+
+        def act(*arrays: np.ndarray) -> Any:
+            return _act(self.model, self.variables, dict(zip(observation, arrays, strict=True)))
+
+        return in_calls(act, 1 << (len(observation["state"]) - 1).bit_length(), *observation.values())
 
 
 class Policy:

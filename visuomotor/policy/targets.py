@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import dataclasses
 import math
 from collections.abc import Callable
@@ -78,11 +79,11 @@ class Actions:
 
 
 @dataclasses.dataclass(frozen=True)
-class WithLabel(Actions):
+class WithLabel(Actions, abc.ABC):
     """The chunk, and a term on the latent action of the frames that it spans."""
 
-    def label_losses(self, variables: Params, estimate: Estimate, batch: Batch) -> Float[Array, "batch ..."]:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def label_losses(self, variables: Params, estimate: Estimate, batch: Batch) -> Float[Array, "batch ..."]: ...
 
     def loss(self, variables: Params, estimate: Estimate, batch: Batch) -> tuple[Scalar, dict[str, Scalar]]:
         loss, metrics = super().loss(variables, estimate, batch)
