@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PEERS := .venv-parity/bin
-SOURCES := visuomotor terra_jax uvt_jax configs launch tests benchmarks setup.py
+SOURCES := visuomotor terra_jax uvt_jax robointer_jax configs launch tests benchmarks setup.py
 # The installs compile nothing, so Python must keep what it compiles. Otherwise each process starts 5 s later.
 unexport PYTHONDONTWRITEBYTECODE
 

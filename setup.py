@@ -2,13 +2,13 @@ from pathlib import Path
 
 from setuptools import find_packages, setup
 
-CODE = find_packages(include=["visuomotor*", "terra_jax*", "uvt_jax*"])
+CODE = find_packages(include=["visuomotor*", "terra_jax*", "uvt_jax*", "robointer_jax*"])
 # configs/ and launch/ install under names of our own, so that they cannot shadow a user's packages.
 PRESETS = ["visuomotor_configs", *(f"visuomotor_configs.{name}" for name in find_packages("configs"))]
 
 setup(
     name="visuomotor",
-    version="0.4.0",
+    version="0.5.0",
     description="A JAX stack for pretraining robot models on RLDS, LeRobot and video, read in place",
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
@@ -21,8 +21,10 @@ setup(
         "visuomotor_launch": ["*.sh", "Dockerfile"],
         "terra_jax": ["py.typed"],
         "uvt_jax": ["py.typed"],
+        "robointer_jax": ["py.typed", "annotate/page/*"],
     },
     install_requires=[
+        "aiohttp>=3.12",
         "array-record>=0.8",
         "av>=18",
         "cachetools>=5",
@@ -39,6 +41,7 @@ setup(
         "jaxtyping>=0.3",
         "jinja2>=3.1",
         "joblib>=1.4",
+        "lmdb>=1.6",
         "matplotlib>=3.9",
         "ml-collections>=1.1",
         "msgpack>=1.0",
@@ -52,7 +55,7 @@ setup(
         "pydantic>=2.12",
         "safetensors>=0.6",
         "scikit-learn>=1.5",
-        "scipy>=1.13",
+        "scipy>=1.17",
         "simplejpeg>=1.8",
         "tensorboardX>=2.6.4",
         "tensorflow-datasets>=4.9.9",
@@ -62,12 +65,13 @@ setup(
         "websockets>=15",
     ],
     extras_require={
+        "annotate": ["torch>=2.6", "transformers>=5"],
         "cuda": ["jax[cuda13]"],
         "s3": ["s3fs>=2025.9"],  # An extra, because it pins botocore.
         "sim": ["metaworld>=3.1.2,<4"],
         "tpu": ["jax[tpu]"],
         "wandb": ["wandb>=0.22"],
-        "test": ["gcp-storage-emulator", "hypothesis", "pytest", "pytest-xdist", "wandb>=0.22"],
+        "test": ["gcp-storage-emulator", "hypothesis", "nltk", "playwright", "pytest", "pytest-xdist", "wandb>=0.22"],
         "lint": ["import-linter", "mypy", "ruff"],
         "parity": ["pytest", "tensorflow-cpu", "transformers"],
     },
@@ -88,6 +92,8 @@ setup(
             "terra = terra_jax.policy:KIND",
             "uvt = uvt_jax.labelling:KIND",
         ],
+        "visuomotor.commands": ["robointer = robointer_jax.arguments:add_commands"],
+        "visuomotor.annotators": ["metaworld = robointer_jax.simulated:write_exact"],
         "visuomotor.importers": ["univla = terra_jax.baselines.univla_import:import_univla"],
         "visuomotor.reproductions": [
             "terra = terra_jax.reproduction:reproduce",

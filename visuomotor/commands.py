@@ -136,12 +136,15 @@ def launch(**arguments: Any) -> None:
 
 
 def record(path: str, **settings: Any) -> None:
-    """Record Meta-World demonstrations as an RLDS dataset."""
+    """Record Meta-World demonstrations as an RLDS dataset, with exact annotations."""
+    from visuomotor.presets import find_entry
     from visuomotor.sim import metaworld
     from visuomotor.sim.recording import Recording
     from visuomotor.sim.settings import with_tasks
 
-    print(f"Wrote {metaworld.record(path, validate(Recording, with_tasks(settings)))}")
+    recording = validate(Recording, with_tasks(settings))
+    annotate = find_entry("annotators", "metaworld", "Install visuomotor again: Meta-World's annotator should be")
+    print(f"Wrote {metaworld.record(path, recording, annotate)}")
 
 
 def rollout(policy: str, source: str, gripper: str, output: str | None, **settings: Any) -> None:

@@ -61,7 +61,19 @@ class Template:
         )
 
     def question(self, text: str) -> list[int]:
-        return self._plain.encode(text, add_special_tokens=False).ids + self._marked(f"{_END}\nAssistant:")
+        return self.words(text) + self._marked(f"{_END}\nAssistant:")
+
+    def words(self, text: str) -> list[int]:
+        return self._plain.encode(text, add_special_tokens=False).ids
+
+    @property
+    def end(self) -> int:
+        """The token that ends a turn."""
+        return self._marked(_END)[0]
+
+    def text(self, ids: list[int]) -> str:
+        """Without special tokens."""
+        return self._markup.decode(ids)
 
     def _marked(self, text: str) -> list[int]:
         return self._markup.encode(text, add_special_tokens=False).ids

@@ -5,7 +5,6 @@ import contextlib
 import functools
 import io
 import pickle
-import pickletools
 import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -15,6 +14,7 @@ import ml_dtypes
 import numpy as np
 
 from visuomotor.errors import UserError
+from visuomotor.pickles import check_slots, load_plain
 
 MAX_PICKLE_BYTES = 2**24  # It holds only names and shapes: about 200 bytes a tensor.
 _DTYPES = {
@@ -61,29 +61,6 @@ class _Unpickler(pickle.Unpickler):
         return _DTYPES.get(identity[1]), identity[2]
 
 
-class _Dtype:
-    def __init__(self, name: str, *_: Any) -> None:
-        self.name = name
-
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.name = state[1] + self.name  # Its byte order.
-
-
-class _Array(_Inert):
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        _, shape, dtype, is_fortran, data = state
-        self.values = np.frombuffer(data, dtype.name).reshape(shape, order="F" if is_fortran else "C")
-
-
-class _ArrayUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if (module, name) == ("_codecs", "encode"):
-            return lambda text, _: text.encode("latin1")
-        if module.partition(".")[0] != "numpy" or name not in ("_reconstruct", "ndarray", "dtype"):
-            raise ValueError(f"it names {module}.{name}, which is no part of an array")
-        return _Dtype if name == "dtype" else _Array
-
-
 @contextlib.contextmanager
 def open_state_dict(path: Path) -> Iterator[dict[str, Callable[[], np.ndarray]]]:
     """A reader for each tensor of the saved dict, or of its `state_dict` if it is a trainer's checkpoint."""
@@ -110,7 +87,7 @@ def open_state_dict(path: Path) -> Iterator[dict[str, Callable[[], np.ndarray]]]
 def read_array(path: Path) -> np.ndarray:
     """A NumPy array of numbers that was saved by itself."""
     with path.open("rb") as file, _explained(path):
-        return _ArrayUnpickler(io.BytesIO(_pickled(file, path)[2])).load().values
+        return np.asarray(load_plain(_pickled(file, path)[2]).view())
 
 
 def _pickled(file: Any, path: Path) -> tuple[zipfile.ZipFile, str, bytes]:
@@ -120,9 +97,7 @@ def _pickled(file: Any, path: Path) -> tuple[zipfile.ZipFile, str, bytes]:
     [pickled] = [member for member in archive.infolist() if member.filename.endswith("/data.pkl")]
     if pickled.file_size > MAX_PICKLE_BYTES:
         raise ValueError(f"its pickle is over {MAX_PICKLE_BYTES:,} bytes")
-    data = archive.read(pickled)
-    if any(op.name.endswith("PUT") and int(slot or 0) > len(data) for op, slot, _ in pickletools.genops(data)):
-        raise ValueError("its pickle is malformed")  # The unpickler would allocate that many slots.
+    check_slots(data := archive.read(pickled))
     return archive, pickled.filename, data
 
 

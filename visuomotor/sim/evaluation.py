@@ -11,9 +11,9 @@ import av
 import numpy as np
 import scipy.stats
 
-from visuomotor.data.images import Image
+from visuomotor.data.video_writing import write_video
 from visuomotor.errors import UserError
-from visuomotor.files import digest, read_json, staged, write_json
+from visuomotor.files import digest, read_json, write_json
 from visuomotor.progress import progress
 from visuomotor.report.page import Picture, Section, filmstrip, write_page
 from visuomotor.report.table import Table
@@ -61,7 +61,7 @@ def evaluate(actor: Actor, settings: Rollout, root: Path) -> dict[str, Any]:
         with progress(f"Rollouts in {settings.suite}", len(trials), "episodes", len(trials) - len(left)) as advance:
             for trial, success, steps, film in rollouts.run(actor, suite, left, videos.__contains__):
                 if film:
-                    _write_video(videos[trial], film)
+                    write_video(videos[trial], film, _FRAMES_A_SECOND)
                 done[trial], note = trial._asdict() | {"success": success, "steps": steps}, ""
                 if len(done) % -(-len(trials) // _MOST_SAVES) == 0:
                     save()
@@ -113,15 +113,6 @@ def _summary(outcomes: Mapping[Trial, bool], suite: Suite, protocol: Mapping[str
         f"steps, replanning {replanning}, seed {protocol['seed']}, perturbation: {protocol['perturb']}.",
     ]
     return {"headline_metrics": list(METRICS), "rows": rows, "shown_intervals": intervals, "findings": findings}
-
-
-def _write_video(path: Path, film: Sequence[Image]) -> None:
-    height, width = (side - side % 2 for side in film[0].shape[:2])
-    with staged(path) as draft, av.open(draft, "w", "mp4") as video:
-        stream = video.add_stream("libx264", _FRAMES_A_SECOND, height=height, width=width)
-        for image in film:
-            video.mux(stream.encode(av.VideoFrame.from_ndarray(np.ascontiguousarray(image[:height, :width]), "rgb24")))
-        video.mux(stream.encode())
 
 
 def _strip(path: Path, episode: Mapping[str, Any]) -> Picture:

@@ -2,9 +2,9 @@
 
 import functools
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import grain
 import numpy as np
@@ -17,6 +17,7 @@ from visuomotor.sim.metaworld_scene import MAX_STEPS, Scene, require_task
 from visuomotor.sim.recording import Recording
 from visuomotor.sim.rollouts import Suite
 from visuomotor.sim.settings import Rollout
+from visuomotor.sim.truth import Truth
 from visuomotor.storage import PathLike
 
 NOISE_MEMORY = 0.9  # Correlation of the action noise between neighbouring steps.
@@ -25,15 +26,34 @@ JPEG_QUALITY = 95
 _UNSEEN = 1  # Ends a rollout's seed, so that it is no recording's.
 
 
-def record(path: PathLike, recording: Recording) -> Path:
-    """Writes demonstrations as RLDS, with the tasks in turn. An interrupted recording resumes."""
+class Demonstration(NamedTuple):
+    task: str
+    trajectory: str  # The same in any recording that differs only in its cameras.
+    steps: dict[str, Any]
+    truth: Truth | None  # As the first camera sees it.
+
+
+def record(path: PathLike, recording: Recording, annotate: Callable[..., None] | None = None) -> Path:
+    """Writes demonstrations as RLDS, with the tasks in turn. An interrupted recording resumes.
+
+    `annotate` gets the folder that becomes the dataset, and each episode's number and `Demonstration`.
+    """
     from visuomotor.data.formats.rlds_writer import write_rlds
 
     scenes = {task: Scene(task, recording) for task in recording.tasks}
     plan = [(task, number) for number in range(recording.episodes) for task in recording.tasks]
-    episodes: Any = grain.MapDataset.source(plan).map(lambda job: _demonstration(scenes[job[0]], recording, *job))
+
+    @functools.lru_cache(1)
+    def demonstration(place: int) -> Demonstration:
+        return _demonstration(scenes[plan[place][0]], recording, *plan[place], bool(annotate))
+
+    def beside(folder: Path, place: int) -> None:
+        if annotate:
+            annotate(folder, place, demonstration(place))
+
+    episodes: Any = grain.MapDataset.range(len(plan)).map(lambda place: demonstration(place).steps)
     try:
-        return write_rlds(path, episodes, jpeg_quality=JPEG_QUALITY, recipe=recording.recipe)
+        return write_rlds(path, episodes, jpeg_quality=JPEG_QUALITY, recipe=recording.recipe, beside=beside)
     finally:
         for scene in scenes.values():
             scene.close()
@@ -43,20 +63,24 @@ def _rng(seed: int, task: str, *more: int) -> np.random.Generator:
     return np.random.default_rng([seed, zlib.crc32(task.encode()), *more])
 
 
-def _demonstration(scene: Scene, recording: Recording, task: str, number: int) -> dict[str, Any]:
+def _demonstration(scene: Scene, recording: Recording, task: str, number: int, with_truth: bool) -> Demonstration:
     """An episode that depends only on the recording's settings, the task and `number`."""
-    steps = _expert_steps(scene, recording, _rng(recording.seed, task, number))
-    frames, states, actions, rewards, solved = map(np.array, zip(*steps, strict=True))
-    return {
+    *columns, truths = zip(
+        *_expert_steps(scene, recording, _rng(recording.seed, task, number), with_truth), strict=True
+    )
+    frames, states, actions, rewards, solved = map(np.array, columns)
+    steps = {
         "observation": dict(zip(recording.cameras, frames.swapaxes(0, 1), strict=True)) | {"state": states},
         "action": actions.astype(np.float32),
         "reward": rewards.astype(np.float32),
         "success": solved,
         "language_instruction": scene.instruction,
     }
+    truth = Truth(*map(np.array, zip(*truths, strict=True))) if with_truth else None
+    return Demonstration(task, f"{task}/{recording.seed}/{number}", steps, truth)
 
 
-def _expert_steps(scene: Scene, recording: Recording, rng: np.random.Generator) -> Iterator[tuple[Any, ...]]:
+def _expert_steps(scene: Scene, recording: Recording, rng: np.random.Generator, with_truth: bool) -> Iterator[Any]:
     scene.reset(rng)
     noise, since_success = rng.normal(size=3), 0
     for _ in range(recording.max_steps):
@@ -64,8 +88,9 @@ def _expert_steps(scene: Scene, recording: Recording, rng: np.random.Generator) 
         noise = NOISE_MEMORY * noise + np.sqrt(1 - NOISE_MEMORY**2) * rng.normal(size=3)
         action = np.clip(scene.expert_action() + np.append(recording.noise * noise, 0), -1, 1)
         frames, hand = list(map(scene.render, recording.cameras.values())), scene.hand
+        truth = scene.truth(recording.cameras["image"]) if with_truth else None
         reward, success = scene.step(action)
-        yield frames, hand, action, reward, success
+        yield frames, hand, action, reward, success, truth
         since_success += bool(since_success or success)
         if since_success > STEPS_AFTER_SUCCESS:
             return

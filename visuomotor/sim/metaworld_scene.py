@@ -12,6 +12,7 @@ from jaxtyping import Float
 from visuomotor.data.images import Image
 from visuomotor.errors import UserError
 from visuomotor.sim.recording import Recording
+from visuomotor.sim.truth import Truth, Witness
 
 MAX_STEPS = 500  # Meta-World refuses any more.
 _CAMERA_SHIFT, _CAMERA_TURN = 0.05, np.radians(3)
@@ -51,6 +52,10 @@ def require_task(task: str) -> None:
     _require_among("task", task, sorted(name.removesuffix("-v3") for name in _import_simulator()[1]))
 
 
+def _hangs_upside_down(camera: str) -> bool:
+    return camera.startswith("corner")
+
+
 class Scene:
     def __init__(self, task: str, recording: Recording) -> None:
         require_task(task)
@@ -66,6 +71,7 @@ class Scene:
         for camera in recording.cameras.values():
             _require_among("camera", camera, [model.camera(i).name for i in range(model.ncam)])
             model.camera(camera).fovy[:] /= recording.zoom
+        self._witness = Witness(self._mujoco, model)
         model.vis.quality.offsamples = 0
         model.vis.global_.offwidth = model.vis.global_.offheight = recording.size
         self._poses, self._lights = (model.cam_pos.copy(), model.cam_quat.copy()), [x.copy() for x in self._colours()]
@@ -103,7 +109,14 @@ class Scene:
     def render(self, camera: str) -> Image:
         self._renderer.update_scene(self._env.data, camera)
         frame = self._renderer.render()
-        return frame[::-1, ::-1] if camera.startswith("corner") else frame  # These hang upside down.
+        return frame[::-1, ::-1] if _hangs_upside_down(camera) else frame
+
+    def truth(self, camera: str) -> Truth:
+        self._renderer.enable_segmentation_rendering()
+        try:
+            return self._witness.observe(self._env.data, camera, self.render(camera), _hangs_upside_down(camera))
+        finally:
+            self._renderer.disable_segmentation_rendering()
 
     def move_cameras(self, rng: np.random.Generator) -> None:
         """Each fixed camera by 5 cm and 3 degrees from its own pose, in random directions. Call it before `reset`."""

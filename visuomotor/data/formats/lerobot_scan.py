@@ -106,7 +106,7 @@ def scan_episodes(
 
     for name, some in itertools.groupby(episodes, lambda episode: episode.data):
         with on_disk(folder / name) as file:
-            rows_of = _open_table(file, schema)
+            rows_of = open_table(file, schema)
             for episode in some:
                 try:
                     yield _scan_episode(folder, schema, episode, rows_of(episode.number), video, scanning)
@@ -122,7 +122,7 @@ def scan_episodes(
                     )
 
 
-def _open_table(file: Path, schema: Schema) -> Callable[[int], pyarrow.Table]:
+def open_table(file: Path, schema: Schema) -> Callable[[int], pyarrow.Table]:
     """Each episode's rows in order. They are found by their own episode_index, since meta's ranges can be stale."""
 
     @functools.cache

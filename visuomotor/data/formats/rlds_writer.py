@@ -3,7 +3,7 @@
 import math
 import re
 import uuid
-from collections.abc import Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,13 @@ Steps = Mapping[str, Any]
 
 
 def write_rlds(
-    path: PathLike, episodes: Sequence[Steps], *, episodes_per_shard: int = 32, jpeg_quality: int = 95, recipe: str = ""
+    path: PathLike,
+    episodes: Sequence[Steps],
+    *,
+    episodes_per_shard: int = 32,
+    jpeg_quality: int = 95,
+    recipe: str = "",
+    beside: Callable[[Path, int], None] = lambda folder, number: None,
 ) -> Path:
     """Writes the `train` split of a new dataset and returns its version folder, which appears only when complete.
 
@@ -38,6 +44,7 @@ def write_rlds(
         jpeg_quality: From 1 to 100.
         recipe: Text that determines the episodes. It becomes the dataset's description, and a later call with the same
             recipe keeps the shards that an interrupted one finished.
+        beside: Called after each episode with the unfinished version folder, to which it may add files.
     """
     root = local_path(path)
     if root.exists() and (root.is_file() or any(not entry.name.startswith(".") for entry in root.iterdir())):
@@ -64,6 +71,7 @@ def write_rlds(
                     if _layout(steps) != layout:
                         raise UserError(f"Episode {number} has the fields {_layout(steps)}, but episode 0 {layout}.")
                     stream.write(tfrecord.framed(_serialize(steps, jpeg_quality)))
+                    beside(draft, number)
                     advance()
         _features(layout).save_config(str(draft))
         split = {"name": "train", "shardLengths": [str(len(group)) for group in groups]}

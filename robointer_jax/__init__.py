@@ -1,0 +1,16 @@
+"""RoboInter: intermediate representations of robot episodes, and the questions and control videos made of them."""
+
+from visuomotor.lazy import lazy_exports
+
+_EXPORTS = {
+    "robointer_jax.annotation": ("Annotation", "Clip", "Contact", "Grade", "Skill"),
+    "robointer_jax.opening": ("open_annotations",),
+    "robointer_jax.formats.lerobot_writer": ("write_lerobot",),
+    "robointer_jax.annotate.project": ("open_project",),
+    "robointer_jax.vqa.writer": ("write_vqa",),
+    "robointer_jax.vqa.reader": ("read_vqa",),
+    "robointer_jax.vqa.scoring": ("score_vqa",),
+    "robointer_jax.control": ("Perturbation", "control_video", "controls_of"),
+}
+__getattr__ = lazy_exports(**{name: module for module, names in _EXPORTS.items() for name in names})
+__all__ = [name for names in _EXPORTS.values() for name in names]

@@ -1,0 +1,1 @@
+"""RoboInter-Tool's pipeline: proposals, tracking, calibration and the review page."""

@@ -1,0 +1,1 @@
+"""Where annotations are read from and written to."""

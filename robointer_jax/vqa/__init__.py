@@ -1,0 +1,1 @@
+"""RoboInter-VQA: its tasks, their generators, its files and its scores."""
