@@ -31,7 +31,7 @@ lint: .venv/dev.installed
 parity: .venv-parity/parity.installed .venv-lerobot/lerobot.installed .venv-openpi/openpi.installed
 	$(PEERS)/pytest tests/parity
 
-bench-loader bench-features bench-policy: bench-%: .venv-parity/parity.installed
+bench-loader bench-features bench-policy bench-tracking: bench-%: .venv-parity/parity.installed
 	$(PEERS)/python -m benchmarks.$*
 
 bench-lerobot: .venv/dev.installed .venv-lerobot/lerobot.installed

@@ -58,6 +58,7 @@ class Clip(NamedTuple):
     subtask: str = ""
     skill: Skill | None = None
     placement: Box | None = None  # The object's box when the clip ends.
+    finished: bool = True  # Otherwise the attempt failed, or the episode ends during it.
 
 
 class Contact(NamedTuple):
@@ -106,7 +107,7 @@ class Annotation:
     grades: Mapping[str, Grade] = dataclasses.field(default_factory=dict)  # By a name in FIELDS.
     model_labelled: frozenset[str] = frozenset()  # Those of FIELDS that are known to be a model's work.
     held_out: bool = False  # Whether its dataset reserves it for validation.
-    episode_id: int | None = None  # Its entry in `Dataset.ids`, if it was made from a dataset.
+    film_id: str | None = None  # A hash of its frames, if it was made from them.
     read_masks: Callable[[], Masks] | None = None
 
     def __len__(self) -> int:

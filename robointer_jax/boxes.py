@@ -39,4 +39,4 @@ def iou(first: AnyBoxes, second: AnyBoxes) -> Numbers:
 
 def in_image(points: Float[np.ndarray, "... 2"]) -> Bool[np.ndarray, "..."]:
     """For points in fractions."""
-    return ((points >= 0) & (points <= 1)).all(-1)
+    return np.asarray(((points >= 0) & (points <= 1)).all(-1))

@@ -8,7 +8,7 @@ from jaxtyping import Float
 from robointer_jax import boxes
 from robointer_jax.annotation import FIELDS, KEY_POINTS, Annotation, Boxes, Clip, Contact, Grade, known, unknown
 from robointer_jax.masks import Masks
-from robointer_jax.sheet import GRIPPER, Sheet
+from robointer_jax.sheet import GRIPPER, Cut, Sheet
 
 KeyPoints = Float[np.ndarray, "frames 6 2"]
 
@@ -32,15 +32,20 @@ def annotation_of(sheet: Sheet, read_masks: Callable[[], Masks] | None = None) -
         gripper_boxes,
         key_points[:, 0],
         marks.instruction,
-        tuple(Clip(cut.start, cut.end, cut.subtask, cut.skill, known(object_boxes[cut.end])) for cut in marks.clips),
+        tuple(_clip(cut, object_boxes) for cut in marks.clips),
         tuple(_contacts(sheet, key_points, gripper_boxes)),
         sheet.active,
         dict.fromkeys(FIELDS, Grade.PRIMARY if marks.verdict == "accepted" else Grade.SECONDARY),
         (_TRACKED if tracked and not sheet.exact else frozenset()) | ({"subtask"} if is_drafted else set()),
         sheet.held_out,
-        int(sheet.episode_id, 16) if sheet.episode_id else None,
+        sheet.film_id,
         read_masks if tracked else None,
     )
+
+
+def _clip(cut: Cut, object_boxes: Boxes) -> Clip:
+    placement = known(object_boxes[cut.end]) if cut.finished else None
+    return Clip(cut.start, cut.end, cut.subtask, cut.skill, placement, cut.finished)
 
 
 def _gripper(sheet: Sheet, object_boxes: Boxes) -> tuple[KeyPoints, Boxes]:

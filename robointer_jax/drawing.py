@@ -18,7 +18,7 @@ def _fixed(image: Image, points: Points) -> list[list[int]]:
 
 
 def _weight(image: Image) -> int:
-    return max(1, round(min(image.shape[:2]) / 150))
+    return max(1, round(min(image.shape[:2]) / 200))
 
 
 def line(image: Image, points: Points, colour: Colour) -> None:

@@ -1,9 +1,11 @@
 """Finds the frames that an annotation describes."""
 
 import functools
+import hashlib
 from pathlib import PurePosixPath
 
 from robointer_jax.annotation import Annotation
+from visuomotor.data import frames
 from visuomotor.data.dataset import Dataset, Episode
 from visuomotor.errors import Damaged, NotDownloaded, UserError
 
@@ -16,6 +18,15 @@ def episode_name(episode: Episode) -> str:
     if "text/episode_name" in dataset.index and len(name := dataset.index.entry("text/episode_name", episode.number)):
         return name.tobytes().decode(errors="replace")
     return f"episode_{episode.number:06d}"
+
+
+def film_id(episode: Episode, camera: str) -> str:
+    """A hash of one camera's stored frames, which no other episode, field or camera changes. It names sheets."""
+    index = episode.dataset.index
+    rows = index.rows(f"frames/{camera}", *episode.steps)
+    if frames.is_video(episode.dataset, camera):
+        rows = index.entry(f"packets/{camera}", episode.number)[rows["packet"]]
+    return hashlib.sha256(rows["crc"].astype("<u4").tobytes()).hexdigest()[:16]
 
 
 def chosen_camera(dataset: Dataset, camera: str) -> str:
@@ -38,9 +49,7 @@ class Footage:
 
     def episode_of(self, annotation: Annotation) -> Episode:
         """By its content if the annotation was made from it, so that a dataset may grow. Otherwise by its name."""
-        by_name = annotation.episode_id is None
-        number = self._numbers[annotation.name] if by_name and annotation.name in self._numbers else None
-        number = number if by_name else self._ids.get(annotation.episode_id or 0)
+        number = self._ids.get(annotation.film_id) if annotation.film_id else self._numbers.get(annotation.name)
         if number is None or not self._filmed[number]:
             raise NotDownloaded(f"{self.dataset.path} has no '{self.camera}' frames of the episode {annotation.name}.")
         if len(episode := self.dataset[number]) != len(annotation):
@@ -55,8 +64,8 @@ class Footage:
         return self.dataset.filmed_by(self.camera).tolist()
 
     @functools.cached_property
-    def _ids(self) -> dict[int, int]:
-        return {key: number for number, key in enumerate(self.dataset.ids.tolist())}
+    def _ids(self) -> dict[str, int]:
+        return {film_id(one, self.camera): one.number for one in self.dataset if self._filmed[one.number]}
 
     @functools.cached_property
     def _numbers(self) -> dict[str, int | None]:

@@ -35,7 +35,7 @@ def overlaid(annotation: Annotation, frame: int, image: Image) -> Image:
     scale = -(-_SHORTEST_SIDE // min(image.shape[:2]))
     image = cv2.resize(image, [side * scale // 2 * 2 for side in image.shape[1::-1]])
     if annotation.masks:
-        covered = cv2.resize(annotation.masks[frame].any(0).view(np.uint8), image.shape[1::-1]) > 0
+        covered = cv2.resize(annotation.masks[frame].max(0).view(np.uint8), image.shape[1::-1]) > 0
         image[covered] = 0.65 * image[covered] + 0.35 * np.array(COLOURS["masks"])
     step = annotation.at(frame)
     for field, colour in COLOURS.items():

@@ -42,7 +42,7 @@ class Click(Record, frozen=True):
     frame: Frame
     x: Fraction
     y: Fraction
-    object: int = pydantic.Field(1, ge=GRIPPER, le=MAX_OBJECTS)
+    object: int = pydantic.Field(default=1, ge=GRIPPER, le=MAX_OBJECTS)
     inside: bool = True  # Otherwise the point is no part of the object.
 
 
@@ -51,8 +51,9 @@ class Cut(Record, frozen=True):
     end: Frame
     subtask: Text = ""
     skill: Skill | None = None
-    object: int | None = pydantic.Field(1, ge=1, le=MAX_OBJECTS)
+    object: int | None = pydantic.Field(default=1, ge=1, le=MAX_OBJECTS)
     contact: Frame | None = None
+    finished: bool = True
     model_labelled: bool = False  # Whether the subtask is as a model drafted it.
 
 
@@ -60,8 +61,8 @@ class Marks(Record, frozen=True):
     """All that a reviewer can change."""
 
     instruction: Text = ""
-    clips: tuple[Cut, ...] = pydantic.Field((), max_length=MAX_CLIPS)
-    clicks: tuple[Click, ...] = pydantic.Field((), max_length=MAX_CLICKS)
+    clips: tuple[Cut, ...] = pydantic.Field(default=(), max_length=MAX_CLIPS)
+    clicks: tuple[Click, ...] = pydantic.Field(default=(), max_length=MAX_CLICKS)
     verdict: Verdict = "open"
 
     @pydantic.model_validator(mode="after")
@@ -101,7 +102,7 @@ class Sheet(Record, frozen=True):
     version: int = VERSION
     name: str
     trajectory: str
-    episode_id: str | None = pydantic.Field(None, pattern="^[0-9a-f]{16}$")
+    film_id: str | None = pydantic.Field(default=None, pattern="^[0-9a-f]{16}$")
     held_out: bool = False
     exact: bool = False  # From a simulator.
     size: tuple[pydantic.PositiveInt, pydantic.PositiveInt]
@@ -129,7 +130,7 @@ class Sheet(Record, frozen=True):
     @property
     def key(self) -> str:
         """Names its files."""
-        return self.episode_id or self.name
+        return self.film_id or self.name
 
     @property
     def tracked(self) -> dict[int, Track]:

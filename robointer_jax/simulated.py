@@ -1,6 +1,7 @@
 """Exact annotations of Meta-World's demonstrations, which `visuomotor record` writes beside its shards."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -16,6 +17,7 @@ from visuomotor.sim import truth as simulator
 from visuomotor.sim.metaworld import Demonstration
 
 _LIFTED = 0.02  # Metres by which an object has moved when its pick ends.
+_LASTING = 10  # Frames.
 # Which of the simulator's objects a task is about, where that is not its first.
 _OBJECTS = {"reach": None, "reach-wall": None, "coffee-button": 1}
 
@@ -77,6 +79,11 @@ _SINGLE = {
 }
 
 
+def tasks_with_objects(carried: bool = False) -> list[str]:
+    """Those of Meta-World's tasks that have an object, or only those that carry it."""
+    return sorted(task for task in [*_CARRYING, *([] if carried else _SINGLE)] if _OBJECTS.get(task, 0) is not None)
+
+
 def write_exact(dataset: Path, number: int, demonstration: Demonstration) -> None:
     """Adds an episode to the annotations in a dataset's version folder."""
     folder, truth = Folder(dataset / BESIDE_THE_SHARDS), demonstration.truth
@@ -87,9 +94,10 @@ def write_exact(dataset: Path, number: int, demonstration: Demonstration) -> Non
     key_points = np.concatenate([tips.mean(1, keepdims=True), roots.mean(1, keepdims=True), roots, tips], axis=1)
 
     thing = _OBJECTS.get(demonstration.task, 0)
+    *clips, last = _clips(demonstration.task, truth, thing, solved := demonstration.steps["success"])
     marks = Marks(
         instruction=demonstration.steps["language_instruction"],
-        clips=_clips(demonstration.task, truth, thing, demonstration.steps["success"]),
+        clips=(*clips, last.changed(finished=solved.any())),
         verdict="accepted",
     )
     masks = {} if thing is None else {1: Masks.of_one(truth.segments == thing)}
@@ -117,16 +125,20 @@ def write_exact(dataset: Path, number: int, demonstration: Demonstration) -> Non
             write_json(folder.path / "camera.json", cameras[0].as_json(size))
 
 
-def contact_frame(touches: Bool[np.ndarray, "frames 3"]) -> int | None:
-    """When both fingers first hold the object or, if they never do, when the hand first touches it."""
-    is_held = touches[:, :2].all(1)
-    return _first(is_held if is_held.any() else touches.any(1))
+def grasp_frame(touches: Bool[np.ndarray, "frames 3"], places: Float[np.ndarray, "frames 3"]) -> int | None:
+    """When both fingers first take a hold that lasts and moves the object. It may lapse for two frames at a time."""
+    held = np.flatnonzero(touches[:, :2].all(1))
+    holds = np.split(held, np.flatnonzero(np.diff(held) > 3) + 1)
+    return next((int(hold[0]) for hold in holds if len(hold) >= _LASTING and _moved(places[hold]).any()), None)
 
 
 def _clips(
     task: str, truth: simulator.Truth, thing: int | None, solved: Bool[np.ndarray, " frames"]
 ) -> tuple[Cut, ...]:
-    last, contact = len(solved) - 1, None if thing is None else contact_frame(truth.touches[:, thing])
+    last, grasp, contact = len(solved) - 1, None, None
+    if thing is not None:
+        grasp = grasp_frame(truth.touches[:, thing], truth.places[:, thing])
+        contact = _first(truth.touches[:, thing].any(1)) if grasp is None else grasp
     if task not in _CARRYING:
         text = _SINGLE.get(task, task.replace("-", " "))
         skill = next((skill for skill in Skill if text.startswith(skill)), Skill.OTHER)
@@ -137,11 +149,11 @@ def _clips(
     name, goal, *ending = _CARRYING[task]
     phases = [(Skill.PICK, f"pick up the {name}"), (Skill.TRANSFER, f"transfer the {name} to the {goal}"), ending]
     starts = [0]
-    if contact is not None and (lifted := _first(_moved(truth.places[contact:, thing]))):
-        starts.append(contact + lifted)
+    if grasp is not None and (lifted := _first(_moved(truth.places[grasp:, thing]))):
+        starts.append(grasp + lifted)
         starts += [arrived] if (arrived := _first(solved) or 0) > starts[-1] else []
     return tuple(
-        Cut(start=start, end=after - 1, subtask=text, skill=skill, contact=None if start else contact)
+        Cut(start=start, end=after - 1, subtask=text, skill=Skill(skill), contact=None if start else contact)
         for start, after, (skill, text) in zip(starts, [*starts[1:], last + 1], phases, strict=False)
     )
 
@@ -150,5 +162,5 @@ def _moved(places: Float[np.ndarray, "frames 3"]) -> Bool[np.ndarray, " frames"]
     return np.linalg.norm(places - places[0], axis=1) > _LIFTED
 
 
-def _first(flags: Bool[np.ndarray, " frames"]) -> int | None:
+def _first(flags: Bool[Any, " frames"]) -> int | None:
     return int(flags.argmax()) if flags.any() else None

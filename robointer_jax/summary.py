@@ -15,7 +15,7 @@ _COLUMNS = ("episodes", "primary", "model_labelled")
 
 def summarize(annotations: Annotations) -> dict[str, Any]:
     """Reads every episode, but no file of masks."""
-    counts, skills, faults = collections.Counter[Any](), collections.Counter[str](), []
+    counts, skills, faults = collections.Counter[Any](), collections.Counter[str](), list[str]()
     with progress("Reading", len(annotations), "episodes") as advance:
         for number in range(len(annotations)):
             try:

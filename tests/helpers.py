@@ -5,7 +5,8 @@ import contextlib
 import json
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 import av
@@ -154,20 +155,31 @@ def request_at(episode, step):
 
 
 @contextlib.contextmanager
+def running(server):
+    """Enters an asynchronous context in a thread of its own, and yields its value."""
+    value, stop = Future(), threading.Event()
+
+    async def hold():
+        async with server as entered:
+            value.set_result(entered)
+            await asyncio.to_thread(stop.wait)
+
+    with ThreadPoolExecutor(1) as thread:
+        held = thread.submit(asyncio.run, hold())
+        try:
+            yield next(as_completed([value, held])).result()
+        finally:
+            stop.set()
+            held.result()
+
+
+@contextlib.contextmanager
 def serving(policy, api_key=""):
     """Yields the address of a server on a free port of this machine."""
     from visuomotor.policy.server import listening
 
-    with asyncio.Runner() as runner, ThreadPoolExecutor(1) as thread:
-        stack, stop = contextlib.AsyncExitStack(), asyncio.Event()
-        port = runner.run(stack.enter_async_context(listening(policy, "127.0.0.1", 0, api_key)))
-        running = thread.submit((loop := runner.get_loop()).run_until_complete, stop.wait())
-        try:
-            yield f"ws://127.0.0.1:{port}"
-        finally:
-            loop.call_soon_threadsafe(stop.set)
-            running.result()
-            runner.run(stack.aclose())
+    with running(listening(policy, "127.0.0.1", 0, api_key)) as port:
+        yield f"ws://127.0.0.1:{port}"
 
 
 def train_arguments(data, workdir, preset="terra/debug", **settings):

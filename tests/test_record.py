@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 
+from robointer_jax import open_annotations, open_project
 from tests.helpers import refusal
 from visuomotor import open_dataset
 
@@ -37,6 +38,28 @@ def test_demonstrations_solve_their_task_and_repeat_exactly(tmp_path):
         assert np.abs(first - second).mean() < 2  # The first frame is not a stale one.
         red = (first[..., 0] > 100) & (first[..., 1] < 40)
         assert red[:32].sum() > 2 * red[32:].sum()  # The arm is above the table, not below it.
+
+
+def test_exact_annotations_agree_with_the_frames_and_with_the_pipeline(tmp_path):
+    options = ["--tasks", "pick-place", "--episodes", "1", "--noise", "0", "--size", "128"]
+    data = tmp_path / "data"
+    assert record(data, *options).returncode == 0
+    [truth], [episode] = open_annotations(data), open_dataset(data)
+    assert [clip.skill for clip in truth.clips] == ["pick", "transfer", "place"] and truth.clips[-1].finished
+    assert truth.clips[2].start == episode.field("success").argmax() and not truth.model_labelled
+    for frame in (0, len(truth) - 1):
+        red, green, _ = episode.frames("image", [frame])[0][truth.masks[frame][0]].mean(0)
+        assert red > 1.8 * green  # The puck.
+    held = slice(truth.contacts[0].frame, None)
+    assert np.linalg.norm(truth.path - truth.object_boxes.mean(1), axis=1)[held].max() < 0.04
+    assert (truth.gripper_boxes[:, 0] < truth.path).all() and (truth.path < truth.gripper_boxes[:, 1]).all()
+
+    with open_project(data, tmp_path / "work", calibration=str(next(data.glob("*/*/camera.json")))) as project:
+        project.measure()
+        found = project.annotation(0)
+    assert np.linalg.norm(found.path - truth.path, axis=1).mean() * 128 < 1
+    assert abs(found.contacts[0].frame - truth.contacts[0].frame) <= 2
+    assert np.abs(found.contacts[0].key_points - truth.contacts[0].key_points).max() * 128 < 1.5
 
 
 def test_an_unknown_task_lists_the_known_ones(tmp_path):

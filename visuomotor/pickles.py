@@ -29,7 +29,7 @@ class _Array(np.ndarray):
     def __new__(cls, *_: Any) -> "_Array":
         return super().__new__(cls, 0)
 
-    def __setstate__(self, state: tuple[Any, ...]) -> None:  # type: ignore[override]
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
         _, shape, dtype, is_fortran, data = state
         super().__setstate__((1, _from_buffer(data, dtype, shape).shape, dtype.dtype, is_fortran, bytes(data)))
 
@@ -89,7 +89,8 @@ def _harmless() -> re.Pattern[bytes]:
     codes: dict[int, bytes] = {}
     for code, op in _OPCODES.items():
         if op.name not in ("STOP", "LONG_BINPUT"):
-            codes[size] = codes.get(size := op.arg.n if op.arg else 0, b"") + re.escape(code)
+            size = op.arg.n if op.arg else 0
+            codes[size] = codes.get(size, b"") + re.escape(code)
     forms = [b"[%s].{%d}" % (some, size) for size, some in sorted(codes.items()) if size >= 0]
     counted = b"|".join(b"%s.{%d}" % (re.escape(bytes([size])), size) for size in range(256))
     forms += [b"[%s](?:%s)" % (codes[pickletools.TAKEN_FROM_ARGUMENT1], counted), rb"r..[\0-\x0f]\0"]

@@ -55,7 +55,7 @@ def _spread(points: Float[np.ndarray, "clicks 3"]) -> float:
 
 def _guesses(points: Float[np.ndarray, "clicks 3"], clicks: Points, size: tuple[int, int]) -> Iterator[Camera]:
     for focal in np.outer(_FOCAL_GUESSES, [1, size[0] / size[1]]):
-        found, turn, shift = cv2.solvePnP(points, (clicks - 0.5) / focal, np.eye(3), None, flags=cv2.SOLVEPNP_SQPNP)  # type: ignore[call-overload]
+        found, turn, shift = cv2.solvePnP(points, (clicks - 0.5) / focal, np.eye(3), None, flags=cv2.SOLVEPNP_SQPNP)
         if found:
             yield Camera(focal, np.full(2, 0.5), np.linalg.inv(matrices(shift.ravel(), cv2.Rodrigues(turn)[0])))
 

@@ -67,5 +67,5 @@ def _carried(frames: Callable[[int], Image], order: range, point: np.ndarray) ->
 
 def _flow(before: np.ndarray, after: np.ndarray, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     window = [max(7, min(before.shape) // 25) | 1] * 2
-    ends, found, _ = cv2.calcOpticalFlowPyrLK(before, after, points, None, winSize=window)  # type: ignore[call-overload]
+    ends, found, _ = cv2.calcOpticalFlowPyrLK(before, after, points, None, winSize=window)
     return ends, found.ravel() > 0

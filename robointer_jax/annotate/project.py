@@ -14,7 +14,7 @@ from robointer_jax.annotate.measuring import Measurer
 from robointer_jax.annotate.robot_log import LogReader, known_settings
 from robointer_jax.annotation import MAX_FRAMES, Annotation
 from robointer_jax.camera import with_angles
-from robointer_jax.footage import chosen_camera, episode_name
+from robointer_jax.footage import chosen_camera, episode_name, film_id
 from robointer_jax.formats.folder import DESCRIPTION, Folder
 from robointer_jax.formats.released import trajectory_of
 from robointer_jax.formats.source import first_fault
@@ -61,6 +61,7 @@ class Project:
         self.read_log = LogReader(dataset, settings)
         self.summaries: dict[str, Summary] = {}
         self.episodes: dict[str, Episode] = {}
+        self._keys: dict[int | str, str] = {}
         self.measurer = Measurer(self)
         self._lock = threading.Lock()
 
@@ -117,9 +118,7 @@ class Project:
 
     def _key_of(self, episode: int | str) -> str:
         """From its number in the dataset, or its name."""
-        named = (key for key, summary in self.summaries.items() if summary.name == episode)
-        key = next(named, "") if isinstance(episode, str) else _key(self.dataset[episode])
-        if key not in self.summaries:
+        if (key := self._keys.get(episode)) is None:
             raise UserError(f"{self.folder.path} has no episode {episode!r}.")
         return key
 
@@ -140,17 +139,18 @@ class Project:
         """Gives each episode a sheet. Read another way, the log replaces the proposals that nobody has edited."""
         dataset, stored = self.dataset, set(self.folder.keys())
         is_filmed = dataset.filmed_by(self.settings.camera)
-        for episode in dataset:
-            is_wanted = episode.number < (self.settings.episodes or len(dataset)) or _key(episode) in stored
-            if is_wanted and is_filmed[episode.number]:
-                self.episodes.setdefault(_key(episode), episode)
+        for episode in (episode for episode in dataset if is_filmed[episode.number]):
+            key = film_id(episode, self.settings.camera)
+            if episode.number < (self.settings.episodes or len(dataset)) or key in stored:
+                self.episodes.setdefault(key, episode)
+                self._keys |= {episode.number: key, episode_name(episode): key}
         if stored and not stored & set(self.episodes):
             raise UserError(f"{self.folder.path} annotates another dataset than {dataset.path}. Choose a new folder.")
         with progress("Reading the robot's log", len(self.episodes), "episodes") as advance:
             for key, episode in self.episodes.items():
                 old = sheet = self.sheet(key) if key in stored else None
                 if not old or (is_log_new and old.marks.verdict != "accepted"):
-                    sheet = self._proposed(episode)
+                    sheet = self._proposed(key, episode)
                     if old and old.revision:
                         sheet = old.changed(lag=sheet.lag, poses=sheet.poses, active=sheet.active)
                 assert sheet
@@ -159,18 +159,19 @@ class Project:
                 self._remember(sheet)
                 advance()
 
-    def _proposed(self, episode: Episode) -> Sheet:
+    def _proposed(self, key: str, episode: Episode) -> Sheet:
         camera, logged, name = self.settings.camera, self.read_log(episode), episode_name(episode)
         if len(episode) > MAX_FRAMES:
             raise UserError(f"{name} has {len(episode):,} frames, and the limit is {MAX_FRAMES:,}. Cut it into parts.")
         lag = 0
         if self.settings.fix in ("time", "both") and logged.poses is not None:
             lag = motion.video_lag(frames.read_rgb(episode, camera, range(len(episode))), logged.poses[:, :3, 3])
+        motions = self.dataset.index["place" if "place" in self.dataset.index else "id"]  # The same for each camera.
         poses, opening = logged.delayed(lag)
         return Sheet(
             name=name,
-            trajectory=trajectory_of(name) if trajectory_of(name) != name else _key(episode),
-            episode_id=_key(episode),
+            trajectory=trajectory_of(name) if trajectory_of(name) != name else f"{int(motions[episode.number]):016x}",
+            film_id=key,
             held_out=self.dataset.reserved[episode.number],
             size=next(frames.read_stored(episode, camera, [0])).shape[1::-1],
             length=len(episode),
@@ -181,10 +182,6 @@ class Project:
             active=None if poses is None else proposals.active_range(poses[:, :3, 3], opening),
             poses=None if poses is None else with_angles(poses),
         )
-
-
-def _key(episode: Episode) -> str:
-    return f"{int(episode.dataset.ids[episode.number]):016x}"
 
 
 @contextlib.contextmanager

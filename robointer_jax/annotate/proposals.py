@@ -11,8 +11,8 @@ from robointer_jax.sheet import MAX_OBJECTS, Cut
 
 Opening = Float[np.ndarray, " frames"]
 
-_TRAVEL = 0.2  # Of the gripper's range. Less is noise, or a change of grip.
-_STALLED = 0.5  # Of its fastest closing. The fingers have met something.
+_TRAVEL = 0.15  # Of the gripper's range. Less is noise, or a change of grip.
+_SLOWED = 0.7  # Of its fastest closing.
 _AT_ONCE = 2  # A gripper that shuts within this many frames of the start makes a fist, and grasps nothing.
 _STILL = 0.001  # Metres.
 # Of the time for which an object is held, the shares that are still its pick and already its place.
@@ -32,8 +32,9 @@ def grasps(opening: Opening) -> Iterator[Grasp]:
         began, end = closing, len(opening) if opened is None else opened
         while falls[began - 1] > 0.005:
             began -= 1
-        fastest = np.maximum.accumulate(falls[began:end])[closing - began :]
-        contact = (_first(falls[closing:end] < _STALLED * fastest, closing) or end) - 1
+        # Fingers that meet something slow down only a frame later.
+        last_fast = int(np.flatnonzero(falls[closing:end] >= _SLOWED * falls[closing:end].max())[-1])
+        contact = closing + max(last_fast - 1, 0)
         if began > _AT_ONCE:
             held = opening[contact:end]
             release = contact + int(np.flatnonzero(held <= held.min() + _TRAVEL / 4)[-1])

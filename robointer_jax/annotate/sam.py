@@ -1,18 +1,17 @@
 """Follows an object through an episode from clicks, with transformers' SAM 2.
 
 SAM 2 is shown a window that follows the object, not the whole frame. A small object then fills enough of a small
-input, and the model's time grows with the square of the input's area.
+input, which is many times faster than the 1024 pixels that it was trained on.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 
-import cv2
 import numpy as np
-from jaxtyping import Float
 
-from robointer_jax.annotation import Box, known
-from robointer_jax.boxes import box_of
+from robointer_jax.annotate.window import Window
+from robointer_jax.boxes import around, box_of
 from robointer_jax.masks import Mask
 from robointer_jax.sheet import Click
 from visuomotor.backbones import hub
@@ -22,77 +21,37 @@ from visuomotor.errors import UserError
 Frames = Callable[[int], Image]
 Tracker = Callable[[Frames, int, Sequence[Click]], Iterator[tuple[int, Mask]]]
 
-_MEAN, _STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
-_LONGEST_MASK_SIDE = 640
+_MEAN, _STD = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)
+_LARGEST_INPUT, _LONGEST_MASK_SIDE = 1024, 640
 _REMEMBERED = 16  # SAM 2 looks back over no more frames than this.
-_CONTEXT = 5.0  # The window's side, in sides of the object.
-_SMALLEST = 0.35  # And at the least, in sides of the frame.
-_WIDENING = 1.15  # For each frame in which the object is lost.
-_INERTIA = 0.8
-
-
-class Window(NamedTuple):
-    """In fractions of the frame."""
-
-    corner: Float[np.ndarray, " 2"]
-    sides: Float[np.ndarray, " 2"]
-
-    @classmethod
-    def at(cls, centre: Float[np.ndarray, " 2"], sides: Float[np.ndarray, " 2"]) -> "Window":
-        sides = np.minimum(sides, 1)
-        return cls(np.clip(centre - sides / 2, 0, 1 - sides), sides)
-
-    @classmethod
-    def around(cls, box: Box, size: Float[np.ndarray, " 2"]) -> "Window":
-        side = max(_CONTEXT * ((box[1] - box[0]) * size).max(), _SMALLEST * size.max())
-        return cls.at(box.mean(0), side / size)
-
-    def following(self, mask: Mask) -> "Window":
-        if (box := known(box_of(mask))) is None:
-            return self.at(self.corner + self.sides / 2, self.sides * _WIDENING)
-        wanted = self.around(box, np.array(mask.shape[::-1]))
-        return self.at(box.mean(0), _INERTIA * self.sides + (1 - _INERTIA) * wanted.sides)
-
-    def transform(self, frame: Sequence[int], side: int) -> Float[np.ndarray, "2 3"]:
-        """From a pixel of a square image of the window to a pixel of a frame with this width and height."""
-        scale = self.sides * frame / side
-        return np.c_[np.diag(scale), self.corner * frame + (scale - 1) / 2]
-
-
-_WHOLE = Window(np.zeros(2), np.ones(2))
+_SCALES = (1, 0.7, 0.5, 0.35, 0.25, 0.17)  # Of the windows that are tried on a click, in sides of the frame.
+_FAVOUR_OF_THE_WHOLE = 0.4  # The power of a mask's area by which its confidence is multiplied.
 
 
 class Sam:
-    """A `Tracker`."""
+    """A `Tracker`. A clicked frame is seen at twice the `size` of the others."""
 
     def __init__(self, name: str, size: int) -> None:
         try:
-            import torch
-            import transformers
+            import torch  # noqa: F401
+            import transformers  # noqa: F401
         except ImportError as error:
             raise UserError('Tracking objects needs SAM 2. In the checkout, run: pip install ".[annotate]"') from error
         folder = hub.local_model(hub.find_model(name))
         hub.read_shape(folder, "SAM 2", ("sam2_video",), dict)
-        transformers.utils.logging.disable_progress_bar()
-        config = transformers.Sam2VideoConfig.from_pretrained(folder)
-        config.image_size = config.prompt_encoder_config.image_size = self._size = size
-        config.vision_config.backbone_feature_sizes = [[size // stride] * 2 for stride in (4, 8, 16)]
-        config.memory_attention_rope_feat_sizes = [size // 16] * 2
-        self._torch, self._sessions = torch, transformers.Sam2VideoInferenceSession
-        self._device = "cuda" if torch.cuda.is_available() else "cpu"
-        model: Any = transformers.Sam2VideoModel.from_pretrained(folder, config=config, use_safetensors=True)
-        self._model = model.to(self._device).eval()
+        self._follower, self._chooser = _Model(folder, size), _Model(folder, min(2 * size, _LARGEST_INPUT))
 
     def __call__(self, frames: Frames, length: int, clicks: Sequence[Click]) -> Iterator[tuple[int, Mask]]:
         """Each frame's mask: the clicked frames', then on from the first of them, then back from it."""
-        session, windows = self._session(), {}
+        model, windows = self._follower, {}
+        session = model.session()
         for frame in sorted({click.frame for click in clicks}):
             image, own = frames(frame), [click for click in clicks if click.frame == frame]
-            rough = box_of(self._segment(self._session(), frame, image, _WHOLE, own))
-            corners = np.r_[[[click.x, click.y] for click in own], rough]
-            box = np.array([np.nanmin(corners, 0), np.nanmax(corners, 0)])
-            windows[frame] = Window.around(box, np.array(image.shape[1::-1]))
-            yield frame, self._segment(session, frame, image, windows[frame], own)
+            yield frame, (mask := self._clicked(image, own))
+            box = box_of(mask) if mask.any() else around(_points(own))
+            windows[frame] = Window.around(box, np.array(mask.shape[::-1]))
+            model.show_mask(session, frame, mask, windows[frame])
+            model.segment(session, frame, image, windows[frame])
 
         first, memories = min(windows), session.output_dict_per_obj[0]["non_cond_frame_outputs"]
         for direction, order in ((1, range(first, length)), (-1, range(first, -1, -1))):
@@ -101,43 +60,73 @@ class Sam:
                 if frame in windows:
                     window = windows[frame]
                     continue
-                mask = self._segment(session, frame, frames(frame), window, reverse=direction < 0)
+                yield frame, (mask := model.segment(session, frame, frames(frame), window, reverse=direction < 0))
                 window = window.following(mask)
                 memories.pop(frame - direction * _REMEMBERED, None)
-                yield frame, mask
 
-    def _session(self) -> Any:
-        session = self._sessions(inference_device=self._device, inference_state_device=self._device)
-        session.dtype = self._torch.float32
+    def _clicked(self, image: Image, clicks: Sequence[Click]) -> Mask:
+        """A click can mean a part or the whole, and SAM 2 takes it for whichever suits the scale that it is shown."""
+        model, spanned, size = self._chooser, around(_points(clicks)), np.array(image.shape[1::-1])
+
+        def candidate(window: Window) -> tuple[float, Mask]:
+            model.show_clicks(session := model.session(), clicks, window)
+            mask = model.segment(session, 0, image, window)
+            return model.confidence * mask.mean() ** _FAVOUR_OF_THE_WHOLE * window.holds(box_of(mask)), mask
+
+        windows = (Window.at(spanned.mean(0), scale * size.max() / size) for scale in _SCALES)
+        return max((candidate(window) for window in windows if window.holds(spanned)), key=lambda one: one[0])[1]
+
+
+def _points(clicks: Sequence[Click]) -> np.ndarray:
+    return np.array([[click.x, click.y] for click in clicks])
+
+
+class _Model:
+    """SAM 2 at one size of input, for one object."""
+
+    def __init__(self, folder: Path, size: int) -> None:
+        import torch
+        import transformers
+
+        transformers.utils.logging.disable_progress_bar()
+        transformers.utils.logging.set_verbosity_error()  # It warns of old keys in the published config.
+        config = transformers.Sam2VideoConfig.from_pretrained(folder)
+        config.image_size = config.prompt_encoder_config.image_size = self._size = size
+        config.vision_config.backbone_feature_sizes = [[size // stride] * 2 for stride in (4, 8, 16)]
+        config.memory_attention_rope_feat_sizes = [size // 16] * 2
+        self._torch, self._sessions = torch, transformers.Sam2VideoInferenceSession
+        self._device = "cuda" if torch.cuda.is_available() else "cpu"
+        self._network: Any = transformers.Sam2VideoModel.from_pretrained(folder, config=config, use_safetensors=True)
+        self._network.to(self._device).eval().mask_decoder.register_forward_hook(self._note_confidence)
+
+    def _note_confidence(self, decoder: Any, inputs: Any, outputs: Any) -> None:
+        """The IoU that SAM 2 predicts for its last mask, which the video model does not return."""
+        self.confidence = float(outputs[1].max())
+
+    def session(self) -> Any:
+        device = self._device
+        session = self._sessions(inference_device=device, inference_state_device=device, dtype=self._torch.float32)
         session.obj_id_to_idx(0)
         return session
 
-    def _segment(
-        self,
-        session: Any,
-        frame: int,
-        image: Image,
-        window: Window,
-        clicks: Sequence[Click] = (),
-        reverse: bool = False,
-    ) -> Mask:
-        torch, size = self._torch, np.array(image.shape[1::-1])
-        if clicks:
-            points = (np.array([[click.x, click.y] for click in clicks]) - window.corner) / window.sides * self._size
-            labels = torch.tensor([[[click.inside for click in clicks]]], dtype=torch.int32)
-            coordinates = torch.tensor(points - 0.5, dtype=torch.float32)[None, None]
-            session.add_point_inputs(0, frame, {"point_coords": coordinates, "point_labels": labels})
-            session.obj_with_new_inputs = [0]
-        pixels = torch.from_numpy((_cropped(image, window, self._size) / np.float32(255) - _MEAN) / _STD)
-        output = self._model(session, frame, pixels.permute(2, 0, 1), reverse)
+    def show_clicks(self, session: Any, clicks: Sequence[Click], window: Window) -> None:
+        points = (_points(clicks) - window.corner) / window.sides * self._size - 0.5
+        labels = self._torch.tensor([[[click.inside for click in clicks]]]).int()
+        session.add_point_inputs(
+            0, 0, {"point_coords": self._torch.tensor(points)[None, None].float(), "point_labels": labels}
+        )
+        session.obj_with_new_inputs = [0]
+
+    def show_mask(self, session: Any, frame: int, mask: Mask, window: Window) -> None:
+        cropped = window.crop(255 * mask.view(np.uint8), self._size) > 127
+        session.add_mask_inputs(0, frame, self._torch.from_numpy(cropped)[None, None])
+        session.obj_with_new_inputs = [0]
+
+    def segment(self, session: Any, frame: int, image: Image, window: Window, reverse: bool = False) -> Mask:
+        pixels = self._torch.from_numpy((window.crop(image, self._size) / np.float32(255) - _MEAN) / _STD)
+        output = self._network(session, frame, pixels.permute(2, 0, 1), reverse)
         session.processed_frames.clear()
-        logits = output.pred_masks[0, 0].cpu().numpy()
-        size = (size * min(1, _LONGEST_MASK_SIDE / size.max())).round().astype(int).tolist()
-        return cv2.warpAffine(logits, window.transform(size, len(logits)), size, borderValue=(-32,)) > 0
-
-
-def _cropped(image: Image, window: Window, side: int) -> Image:
-    while (window.sides * image.shape[1::-1]).min() >= 2 * side:  # So that fine texture does not alias.
-        image = cv2.resize(image, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA)
-    transform, flags = window.transform(image.shape[1::-1], side), cv2.INTER_CUBIC | cv2.WARP_INVERSE_MAP
-    return cv2.warpAffine(image, transform, (side, side), flags=flags, borderMode=cv2.BORDER_REPLICATE)
+        shrinking = min(1, _LONGEST_MASK_SIDE / max(image.shape))
+        return window.paste(
+            output.pred_masks[0, 0].cpu().numpy(), [round(side * shrinking) for side in image.shape[1::-1]]
+        )

@@ -27,12 +27,13 @@ VERSION = 1
 class Extras(pydantic.BaseModel):
     """What the release has no column for. Our writer puts it in the first row of the column OURS."""
 
-    version: int = pydantic.Field(VERSION, le=VERSION)
+    version: int = pydantic.Field(default=VERSION, le=VERSION)
     trajectory: str
     active: tuple[int, int] | None
     model_labelled: list[str]
     held_out: bool
     has_masks: bool
+    unfinished: list[int]  # The first frames of such clips.
     key_points: dict[int, list[released.Point]]  # In pixels, by the frame of contact.
 
 
@@ -112,6 +113,7 @@ def _with_extras(annotation: Annotation, cell: Any, masks: Path) -> Annotation:
         model_labelled=frozenset(extras.model_labelled),
         held_out=annotation.held_out or extras.held_out,
         read_masks=functools.partial(read_masks, masks, len(annotation)) if extras.has_masks else None,
+        clips=tuple(clip._replace(finished=clip.start not in extras.unfinished) for clip in annotation.clips),
         contacts=tuple(
             contact._replace(key_points=released.in_view(extras.key_points.get(contact.frame), annotation.size))
             for contact in annotation.contacts

@@ -169,6 +169,7 @@ def annotation_columns(annotation: Annotation) -> dict[str, list[str]]:
         model_labelled=sorted(annotation.model_labelled),
         held_out=annotation.held_out,
         has_masks=bool(annotation.read_masks),
+        unfinished=[clip.start for clip in annotation.clips if not clip.finished],
         key_points={
             contact.frame: (contact.key_points * annotation.size).round(2).tolist()
             for contact in annotation.contacts

@@ -40,7 +40,7 @@ def open_lmdb(file: Path) -> Source:
 
     def read(number: int) -> Annotation:
         with _explained(file), store.begin() as transaction:
-            return _annotation(name(number), load_plain(transaction.get(keys[number])))
+            return _annotation(name(number), load_plain(transaction.get(keys[number]) or b""))
 
     return Source("lmdb", len(keys), read, name)
 

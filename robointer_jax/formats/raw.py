@@ -20,7 +20,7 @@ MAX_BYTES = 2**35
 
 
 class _Language(pydantic.BaseModel):
-    frames: int | None = pydantic.Field(None, ge=1, le=MAX_FRAMES)
+    frames: int | None = pydantic.Field(default=None, ge=1, le=MAX_FRAMES)
     time_clip: released.Ranges | None = None
     instruction: str | None = None
     task_steps: list[str | None] | None = None
@@ -38,7 +38,7 @@ class _Path(pydantic.BaseModel):
 
 
 class _Boxed(pydantic.BaseModel):
-    box: Corners | None = pydantic.Field(None, validation_alias=pydantic.AliasChoices("gripper_box", "obj_box"))
+    box: Corners | None = pydantic.Field(default=None, validation_alias=pydantic.AliasChoices("gripper_box", "obj_box"))
 
 
 class _Episode(pydantic.BaseModel):
@@ -91,8 +91,8 @@ def _annotation(name: str, values: Any) -> Annotation:
     for (start, end), touch in sorted((raw.all_contact_point or {}).items()):
         if start > end or max(start, frame := touch.contact_frame) >= length:
             raise released.Fault("all_contact_point", start, f"it is no interaction within its {length} frames")
-        box = touch.contact_box or boxed[1].get(frame, _Boxed()).box
-        points, box = (in_view(some and np.clip(some, 0, None).tolist(), size) for some in (touch.contact_pt, box))
+        given = touch.contact_pt, touch.contact_box or boxed[1].get(frame, _Boxed()).box
+        points, box = (in_view(some and np.clip(some, 0, None).tolist(), size) for some in given)
         contacts.append(Contact(start, min(end, length - 1), frame, points, box))
     return Annotation(
         name,

@@ -94,7 +94,7 @@ def checked_boxes(pixels: Boxes, size: tuple[int, int], field: str) -> Boxes:
     return (pixels / size).clip(0, 1)
 
 
-def is_outside(pixels: Float[np.ndarray, "... 2"], size: tuple[int, int]) -> np.ndarray:
+def is_outside(pixels: Float[np.ndarray, "... 2"], size: tuple[int, int]) -> Any:
     return ((pixels < -MARGIN) | (pixels > np.add(size, MARGIN))).any(-1)
 
 

@@ -87,8 +87,8 @@ def _graded(annotation: Annotation, settings: Asking) -> Annotation:
         gripper_boxes=kept("gripper_box", annotation.gripper_boxes, unknown(len(annotation), 2, 2)),
         path=kept("trace", annotation.path, unknown(len(annotation), 2)),
         clips=tuple(
-            Clip(start, end, kept("subtask", subtask, ""), kept("skill", skill), kept("placement", placement))
-            for start, end, subtask, skill, placement in annotation.clips
+            Clip(start, end, kept("subtask", subtask, ""), kept("skill", skill), kept("placement", placement), done)
+            for start, end, subtask, skill, placement, done in annotation.clips
         ),
         contacts=tuple(
             contact._replace(

@@ -22,7 +22,7 @@ _AS_BOX = "as its top left and bottom right corners"
 
 
 def _has_area(some: Boxes) -> np.ndarray:
-    return (some[:, 1] > some[:, 0]).all(1)
+    return boxes.area(some) > 0
 
 
 def _asking(subject: Subject, frame: int, text: str, answer: Points | None, start: Points | None = None) -> Question:
@@ -73,7 +73,7 @@ def gripper_box(subject: Subject) -> Question:
 
 def _route(subject: Subject, share: float = 0.5) -> tuple[int, Points]:
     """A frame within the first `share` of a clip, and the gripper's path from there to the clip's end."""
-    clip, path = subject.pick(subject.spans), subject.annotation.path
+    clip, path = subject.pick([clip for clip in subject.spans if clip.finished]), subject.annotation.path
     frame = subject.frame_in(clip.start, clip.start + int(share * (clip.end - clip.start)), ~np.isnan(path[:, 0]))
     points = path[(frame + np.arange(TRACE_POINTS) * (clip.end - frame) / (TRACE_POINTS - 1)).round().astype(int)]
     if frame == clip.end or np.isnan(points).any():

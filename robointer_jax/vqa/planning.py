@@ -15,10 +15,11 @@ def _so_far(subject: Subject, last: int, first: int = 0) -> list[Picture]:
     return [subject.picture(first + round(step * (last - first) / (FRAMES - 1))) for step in range(FRAMES)]
 
 
-def _step(subject: Subject, least: int = 0, field: str = "subtask") -> tuple[int, Clip]:
-    """One of the clips that have this field, from the number `least` on."""
+def _step(subject: Subject, least: int = 0, field: str = "subtask", finished: bool = False) -> tuple[int, Clip]:
+    """One of the clips that have this field, from the number `least` on. It may have to be `finished`."""
+    clips = enumerate(subject.annotation.clips)
     return subject.pick(
-        [(n, clip) for n, clip in enumerate(subject.annotation.clips) if n >= least and getattr(clip, field)]
+        [(n, clip) for n, clip in clips if n >= least and getattr(clip, field) and clip.finished >= finished]
     )
 
 
@@ -50,7 +51,7 @@ def _other_skills(subject: Subject, right: Skill) -> list[str]:
 
 
 def selection(subject: Subject, field: str, is_past: bool) -> Question:
-    _, clip = _step(subject, field=field)
+    _, clip = _step(subject, field=field, finished=is_past)
     what, right = ("step", clip.subtask) if field == "subtask" else ("skill", clip.skill)
     wrong = _other_skills(subject, right) if isinstance(right, Skill) else _other_subtasks(subject, clip.subtask)
     if is_past:
@@ -70,7 +71,9 @@ def scene(subject: Subject) -> Question:
         return (other.panel, other.instruction) if (other := subject.pick(subject.others)).instruction else None
 
     wrong = subject.wrong(draw, lambda first, second: differ(first[1], second[1]), right)
-    return subject.choose_panel(f"{_aim(subject)} Which picture shows it at that?", right[0], [one[0] for one in wrong])
+    return subject.choose_panel(
+        f"{_aim(subject)} Which picture shows it working on that?", right[0], [one[0] for one in wrong]
+    )
 
 
 def stage(subject: Subject) -> Question:
@@ -94,7 +97,7 @@ def stage(subject: Subject) -> Question:
 
 
 def success(subject: Subject, is_so: bool) -> Question:
-    _, clip = _step(subject)
+    _, clip = _step(subject, finished=True)
     if clip.end - clip.start < 2:
         raise Unaskable
     last = clip.end if is_so else clip.start + int(subject.rng.uniform(0.5, 1) * _EARLY * (clip.end - clip.start))
@@ -134,7 +137,7 @@ def prediction(subject: Subject) -> Question:
 
 
 def description(subject: Subject) -> Question:
-    _, clip = _step(subject)
+    _, clip = _step(subject, finished=True)
     return Question(_so_far(subject, clip.end), "Which step has the robot just finished?", clip.subtask)
 
 

@@ -78,7 +78,7 @@ class Subject:
 
     def frame_in(self, first: int, last: int, usable: Bool[np.ndarray, " frames"] | bool = True) -> int:
         """Any frame from `first` to `last` that is usable and not idle."""
-        return first + int(self.pick(np.flatnonzero((self.moving & usable)[first : max(last + 1, first)])))
+        return first + self.pick(np.flatnonzero((self.moving & usable)[first : max(last + 1, first)]).tolist())
 
     def aim(self, frame: int) -> str:
         """What the robot is doing in a frame, as a sentence."""

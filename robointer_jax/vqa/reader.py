@@ -28,7 +28,7 @@ class _Turn(pydantic.BaseModel):
 class _Record(pydantic.BaseModel, coerce_numbers_to_str=True):
     id: str
     conversations: tuple[_Turn, _Turn]
-    images: str | list[str] = pydantic.Field([], validation_alias=pydantic.AliasChoices("images", "image"))
+    images: str | list[str] = pydantic.Field(default=[], validation_alias=pydantic.AliasChoices("images", "image"))
     h: pydantic.PositiveInt | None = None
     w: pydantic.PositiveInt | None = None
     new_h: pydantic.PositiveInt | None = None

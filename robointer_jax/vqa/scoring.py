@@ -31,7 +31,7 @@ def score_vqa(items: Iterable[Item], given: Mapping[str, str]) -> dict[str, dict
         used.add(key)
         scores = score(item, given.get(key, "")) | {"questions": 1}
         for row in (item.task.name, f"all {item.task.kind}"):
-            totals[row].update(scores)  # type: ignore[arg-type]
+            totals[row].update(scores)
     if strays := [key for key in given if key not in used]:
         raise UserError(f"{len(strays):,} answers are to no question of this split, such as {strays[0]!r:.200}.")
     return {

@@ -52,7 +52,10 @@ def sample(length):
 def through_the_dataset_class(root, **options):
     dataset = LeRobotDataset("local/read", root, video_backend="torchcodec", **options)
     table = dataset.hf_dataset.remove_columns(dataset.meta.image_keys)[:]
-    table = {key: torch.stack(values).numpy() for key, values in table.items()}
+    table = {
+        key: np.array(values) if isinstance(values[0], str) else torch.stack(values).numpy()
+        for key, values in table.items()
+    }
     for number in np.unique(table["episode_index"]):
         rows = np.flatnonzero(table["episode_index"] == number)
         nearest = np.round(table["timestamp"][rows].astype(float) * dataset.fps).astype(int)
@@ -99,6 +102,8 @@ def main(out, shared):
     elif shared.exists():
         readers["cr5_v21"] = through_the_dataset_class(shared / "cr5_v21", episodes=list(range(8)), tolerance_s=5)
         readers["gr1_sim_v20"] = through_the_decoder(shared / "gr1_sim_v20")  # The class needs every declared camera.
+    if not V3:
+        readers["annotated"] = through_the_dataset_class(out / "annotated")
     for name, episodes in readers.items():
         (out / f"{name}.pickle").write_bytes(pickle.dumps(list(episodes)))
 

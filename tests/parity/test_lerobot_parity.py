@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 
 from benchmarks.lerobot import with_lerobot
+from robointer_jax import open_annotations, open_project, write_lerobot
+from tests import tabletop
 from tests.helpers import SHARED, needs_shared
 from visuomotor import open_dataset
 
-WRITTEN = ["video_v30", "image_v30", "image_v21"]
+WRITTEN = ["video_v30", "image_v30", "image_v21", "annotated"]
 RECORDED = ["fractal_v30", "bridge_v30", "droid_v30", "cr5_v21", "gr1_sim_v20"]
 # lerobot shows the frame nearest to a row's timestamp, and we show frame i for row i. CR5's clock drifts from its
 # video's, and GR1's starts one frame late.
@@ -20,6 +22,8 @@ UNTIDY = {"cr5_v21", "gr1_sim_v20"}
 @pytest.fixture(scope="module")
 def peer_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("lerobot")
+    with open_project(tabletop.write_tabletop(folder / "tabletop"), folder / "work", **tabletop.OPTIONS):
+        write_lerobot(open_annotations(folder / "work"), folder / "annotated")
     for v2 in (False, True):
         with_lerobot("tests.parity.lerobot_peer", folder, SHARED / "lerobot", v2=v2)
     return folder
@@ -51,10 +55,11 @@ def test_we_read_the_rows_that_lerobot_reads(pairs):
         assert len(ours) == len(actions)
         assert ours.instruction == theirs["task"]
         np.testing.assert_array_equal(ours.actions, actions.astype(np.float32), strict=True)
-        states = [key for key in columns if key.startswith("observation.state")]
+        states = [key for key in columns if key.startswith(("observation.state", "state"))]
         assert states
         for key in states:
-            np.testing.assert_array_equal(ours.field(key).reshape(len(ours), -1), columns[key].reshape(len(ours), -1))
+            state = ours.field(key).astype(columns[key].dtype)  # lerobot's dataset class rounds to float32.
+            np.testing.assert_array_equal(state.reshape(len(ours), -1), columns[key].reshape(len(ours), -1))
 
 
 def test_we_read_the_frames_that_lerobot_reads(name, dataset, pairs):

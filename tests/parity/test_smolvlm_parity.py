@@ -11,6 +11,7 @@ import transformers
 from tests.helpers import relative_error
 from visuomotor import load_config
 from visuomotor.backbones import hub, smolvlm_import, smolvlm_prompt
+from visuomotor.backbones.generation import generate
 from visuomotor.backbones.vlm import Vlm
 from visuomotor.data import distractor
 from visuomotor.policy.senses import QUESTION, open_senses
@@ -94,7 +95,9 @@ def test_a_saved_model_of_another_shape_with_a_padded_batch(tmp_path):
         text_config=text | {"initializer_range": 0.2}, vision_config=vision, image_token_id=49, pad_token_id=0
     )
     torch.manual_seed(0)
-    (model := transformers.Idefics3ForConditionalGeneration(config).eval()).save_pretrained(tmp_path)
+    model = transformers.Idefics3ForConditionalGeneration(config).eval()
+    model.get_input_embeddings().weight.data *= 10  # Otherwise it says one word again and again.
+    model.save_pretrained(tmp_path)
     rng = np.random.default_rng(0)
     ids, frames = rng.integers(1, 49, (2, 50)), rng.integers(0, 256, (2, 2, 32, 32, 3), np.uint8)
     ids[0, 2:18] = ids[0, 20:36] = ids[1, 5:37] = 49
@@ -103,3 +106,12 @@ def test_a_saved_model_of_another_shape_with_a_padded_batch(tmp_path):
     with torch.inference_mode():
         theirs = model(input_ids=torch.tensor(ids), attention_mask=torch.tensor(visible), pixel_values=pixels).logits
     assert relative_error(logits(tmp_path, ids, visible, frames)[visible], theirs.numpy()[visible]) < 1e-5
+
+    ids[1], visible[1] = np.roll(ids[1], 9), np.roll(visible[1], 9)
+    inputs = {"input_ids": torch.tensor(ids), "attention_mask": torch.tensor(visible), "pixel_values": pixels}
+    words = model.generate(**inputs, max_new_tokens=12, do_sample=False, eos_token_id=None)[:, 50:].numpy()
+    shape, params = smolvlm_import.load_smolvlm(tmp_path)
+    stop = int(words[0, 5])
+    ended = np.where((words == stop).cumsum(1) > 0, stop, words)
+    np.testing.assert_array_equal(generate(Vlm(shape), params, ids, visible, frames, stop, 12), ended)
+    assert len(np.unique(ended)) > 4

@@ -17,7 +17,7 @@ class Truth(NamedTuple):
     hand_pose: Float[np.ndarray, "*steps 4 4"]  # Its z points to the fingertips, and its y from finger to finger.
     fingers: Float[np.ndarray, "*steps 2 2 3"]  # The left one's root and tip, then the right one's.
     places: Float[np.ndarray, "*steps objects 3"]
-    touches: Bool[np.ndarray, "*steps objects 3"]  # By the left finger, the right one, and the rest of the hand.
+    touches: Bool[np.ndarray, "*steps objects 3"]  # By the left finger's inside, the right's, and the rest of the hand.
 
 
 class Witness:
@@ -45,7 +45,7 @@ class Witness:
             shows = seen[..., 1] == int(kind)
             segments[shows] = self._segment_of[bodies[seen[shows, 0]]]
 
-        height, width = segments.shape
+        height, width, _ = seen.shape
         focal = height / 2 / np.tan(np.radians(model.camera(camera).fovy[0]) / 2)
         intrinsics = np.array([[focal, 0, width / 2], [0, focal, height / 2], [0, 0, 1]])
         lens, hand = data.camera(camera), data.body("hand")
@@ -54,13 +54,18 @@ class Witness:
 
         tips = np.array([data.site(f"{side}EndEffector").xpos for side in ("left", "right")])
         roots = 2 * np.array([data.body(f"{side}claw").xpos for side in ("left", "right")]) - tips
-        touches = np.zeros((len(self._objects), 3), bool)
-        for pair in model.geom_bodyid[data.contact.geom]:
-            for thing, part in zip(self._object_of[pair], self._part_of[pair[::-1]], strict=True):
-                if NOTHING not in (thing, part):
-                    touches[thing, part] = True
-        fingers = np.stack([roots, tips], axis=1)
+        fingers, touches = np.stack([roots, tips], axis=1), self._touches(data, hand_pose[:3, 1])
         return Truth(segments, intrinsics, camera_pose, hand_pose, fingers, data.xipos[self._objects], touches)
+
+    def _touches(self, data: Any, rightwards: Float[np.ndarray, " 3"]) -> Bool[np.ndarray, "objects 3"]:
+        """A contact's normal points from its first geom to its second."""
+        touches = np.zeros((len(self._objects), 3), bool)
+        for pair, normal in zip(self._model.geom_bodyid[data.contact.geom], data.contact.frame[:, :3], strict=True):
+            for part, thing, sign in zip(self._part_of[pair], self._object_of[pair[::-1]], (1, -1), strict=True):
+                if NOTHING not in (part, thing):
+                    is_inside = sign * (normal @ rightwards) * (1, -1, 0)[part] > 0.5
+                    touches[thing, part if is_inside else 2] = True
+        return touches
 
 
 def _pose(rotation: Float[np.ndarray, "3 3"], position: Float[np.ndarray, " 3"]) -> Float[np.ndarray, "4 4"]:

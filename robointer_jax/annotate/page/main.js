@@ -23,7 +23,7 @@ function cut() {
   editClip((clip, clips) => {
     const contact = clip.contact !== null && clip.contact >= frame ? clip.contact : null;
     clips.splice(clips.indexOf(clip) + 1, 0, { ...clip, start: frame, contact, subtask: "", skill: null, model_labelled: false });
-    Object.assign(clip, { end: frame - 1, contact: contact === null ? clip.contact : null });
+    Object.assign(clip, { end: frame - 1, finished: true, contact: contact === null ? clip.contact : null });
   });
 }
 
@@ -31,7 +31,7 @@ function merge() {
   if (currentClip() === store.marks.clips[0]) return;
   editClip((clip, clips) => {
     const before = clips[clips.indexOf(clip) - 1];
-    Object.assign(before, { end: clip.end, contact: before.contact ?? clip.contact, skill: before.skill ?? clip.skill });
+    Object.assign(before, { end: clip.end, finished: clip.finished, contact: before.contact ?? clip.contact, skill: before.skill ?? clip.skill });
     if (!before.subtask) Object.assign(before, { subtask: clip.subtask, model_labelled: clip.model_labelled });
     clips.splice(clips.indexOf(clip), 1);
   });
@@ -76,6 +76,7 @@ const ACTIONS = {
   c: ["Cut here", cut],
   m: ["Merge back", merge],
   t: ["Contact here", () => editClip((clip) => (clip.contact = clip.contact === frame ? null : frame))],
+  u: ["Unfinished", () => editClip((clip) => (clip.finished = !clip.finished))],
   g: ["Click gripper", () => (clicksGripper = !clicksGripper)],
   e: ["Edit subtask", () => $("subtask").select()],
   s: ["Pick skill", () => $("skill").focus()],
@@ -119,7 +120,7 @@ function render() {
   $("drafted").hidden = !clip?.model_labelled;
   const values = { instruction: marks.instruction, subtask: clip?.subtask, skill: clip?.skill, object: clip?.object };
   for (const [id, value] of Object.entries(values)) if ($(id).value !== String(value ?? "")) $(id).value = value ?? "";
-  for (const [key, isOn] of [["g", clicksGripper], [" ", isPlaying], ["o", showsOverlays]]) buttons[key].ariaPressed = isOn;
+  for (const [key, isOn] of [["u", clip?.finished === false], ["g", clicksGripper], [" ", isPlaying], ["o", showsOverlays]]) buttons[key].ariaPressed = isOn;
 
   Object.assign($("frame"), { max: episode.length - 1, value: frame });
   $("place").textContent = `Frame ${frame} of ${episode.length}`;
