@@ -13,6 +13,7 @@ from visuomotor.storage import any_path
 def annotate(data: str, workdir: str, review: bool, port: int, draft: str | None, **settings: Any) -> None:
     """Annotate a dataset's episodes: propose clips, track what is clicked, and review it all in a browser."""
     from robointer_jax.annotate.project import open_project
+    from robointer_jax.formats.folder import UNTRACKED
 
     with open_project(data, workdir, **settings) as project:
         if draft:
@@ -25,7 +26,9 @@ def annotate(data: str, workdir: str, review: bool, port: int, draft: str | None
             server.review(project, port)
         else:
             project.measure()
-    print(f"The annotations are in {any_path(workdir)}")
+    print(f"The annotations are in {project.folder.path}")
+    if count := sum(len(one.untracked) for one in project.summaries.values() if one.verdict != "rejected"):
+        print(UNTRACKED.format(count=count, folder=project.folder.path))
 
 
 def annotations(as_json: bool, lerobot: str | None, videos: str | None, episodes: int, **source: Any) -> None:

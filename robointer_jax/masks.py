@@ -16,6 +16,7 @@ from visuomotor.errors import Damaged
 from visuomotor.files import staged
 
 MAX_PIXELS = 2**34  # In one file: 2 GiB once read, or 18,000 frames of 1280 x 720.
+_REMEDY = "Restore it. In a folder of `visuomotor annotate`, delete it, and that command tracks the object again."
 _MEMBER = "masks.npy"
 
 Mask = Bool[np.ndarray, "height width"]
@@ -88,4 +89,4 @@ def _explained(path: Path) -> Iterator[None]:
     try:
         yield
     except (zipfile.BadZipFile, zlib.error, KeyError, ValueError, EOFError, FileNotFoundError) as error:
-        raise Damaged(f"{path} is not a whole file of masks: {error}. Restore it from its source.") from error
+        raise Damaged(f"{path} is not a whole file of masks: {error}. {_REMEDY}") from error

@@ -10,6 +10,7 @@ from pathlib import Path
 from robointer_jax.annotation import Annotation
 from robointer_jax.footage import Footage
 from robointer_jax.formats.folder import BESIDE_THE_SHARDS, DESCRIPTION, open_folder
+from robointer_jax.formats.released import trajectory_of
 from robointer_jax.formats.side_files import SideFiles, read_side_files
 from robointer_jax.formats.source import Source
 from visuomotor.data.discovery import find_datasets
@@ -51,15 +52,20 @@ class Annotations:
         return (annotation for _, annotation in self.numbered(range(len(self))))
 
     def numbered(
-        self, numbers: Iterable[int], filmed: bool = False, quiet: bool = False
+        self, numbers: Iterable[int], filmed: bool = False, masks: bool = False, quiet: bool = False
     ) -> Iterator[tuple[int, Annotation]]:
-        """With `filmed`, only those whose frames are at hand, since videos are often downloaded in part."""
+        """With `filmed`, only those whose frames are at hand, since videos are often downloaded in part.
+
+        With `masks`, these are read at once, so that damage to them is the episode's.
+        """
         skipped = 0
         for number in numbers:
             try:
                 annotation = self[number]
                 if filmed:
                     self.footage.episode_of(annotation)
+                if masks:
+                    _ = annotation.masks
             except (Damaged, NotDownloaded) as error:
                 if isinstance(error, Damaged) and not self.skip_damaged:
                     raise Damaged(f"{error} To go on without damaged episodes, give --skip-damaged.") from error
@@ -127,7 +133,13 @@ def open_annotations(
     if not source.episodes:
         raise UserError(f"{found} holds no episode that can be used.")
     source = source._replace(data=any_path(data) if data else source.data, camera=camera or source.camera)
-    return Annotations(found, source, read_side_files(masks, quality, idle, validation), skip_damaged)
+    side_files = read_side_files(masks, quality, idle, validation)
+    for file, names in zip((masks, quality, idle, validation), side_files, strict=True):
+        if file and not any(
+            name in names or trajectory_of(name) in names for name in map(source.name, range(source.episodes))
+        ):
+            raise UserError(f"{file} names no episode of {found}, whose names are like {source.name(0)}.")
+    return Annotations(found, source, side_files, skip_damaged)
 
 
 def _open(path: Path) -> tuple[Path, Source]:

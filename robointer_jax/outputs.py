@@ -1,12 +1,17 @@
 """A folder that one command fills, and may come back to."""
 
 import contextlib
-from collections.abc import Iterator
+import shutil
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import filelock
 
 from visuomotor.errors import UserError
+from visuomotor.files import digest
+
+_RECEIPTS = ".made"
 
 
 @contextlib.contextmanager
@@ -24,3 +29,18 @@ def claim_output(folder: Path, kind: str, own_file: str = "") -> Iterator[None]:
     with held:
         (folder / f".{kind}").touch()
         yield
+
+
+def make_once(folder: Path, name: str, recipe: Any, make: Callable[[], None]) -> None:
+    """Unless an interrupted call in this folder has made it from the same recipe."""
+    receipt = folder / _RECEIPTS / name
+    if not (receipt.exists() and receipt.read_text() == digest(recipe)):
+        receipt.unlink(missing_ok=True)
+        make()
+        receipt.parent.mkdir(exist_ok=True)
+        receipt.write_text(digest(recipe))
+
+
+def forget_receipts(folder: Path) -> None:
+    """Once its output is whole."""
+    shutil.rmtree(folder / _RECEIPTS, ignore_errors=True)

@@ -65,7 +65,9 @@ def write_videos(annotations: Annotations, path: PathLike) -> Path:
         progress("Drawing", len(annotations), "episodes") as advance,
         ThreadPoolExecutor(worker_count(0)) as pool,
     ):
-        filmed = (annotation for _, annotation in annotations.numbered(range(len(annotations)), filmed=True))
+        filmed = (
+            annotation for _, annotation in annotations.numbered(range(len(annotations)), filmed=True, masks=True)
+        )
         for _ in in_order(pool, write, filmed):
             advance()
     return folder

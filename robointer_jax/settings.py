@@ -14,7 +14,8 @@ class Annotating:
     episodes: int = bounded(0, ge=0, description="how many episodes to take, from the first (default: all)")
     gripper: str = bounded("", description="the gripper's signal, such as action[6] (default: the source's own)")
     gripper_range: str = bounded(
-        "", description="its values when shut and when open, as SHUT,OPEN (default: most episodes start open)"
+        "",
+        description="its values when shut and when open, as in --gripper-range=1,0 (default: most episodes start open)",
     )
     position: str = bounded("", description="the hand's position in metres, such as state[0:3] (default: none)")
     rotation: str = bounded("", description=f"its rotation, such as state[3:6], or {DOWN} (default: unknown)")

@@ -1,6 +1,7 @@
 """The stored form of one episode's annotation: what was marked, and what was measured. derive.py makes the rest."""
 
 import itertools
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -86,6 +87,11 @@ class Marks(Record, frozen=True):
         """Changes with the clicks on an object, or on the gripper."""
         return digest([[click.frame, click.x, click.y, click.inside] for click in self.clicks_on(thing)])
 
+    def untracked(self, tracks: Mapping[int, Any]) -> dict[int, str]:
+        """The stamp of each object whose track, if any, follows other clicks. The last one clicked comes first."""
+        clicked = dict.fromkeys(click.object for click in reversed(self.clicks) if click.object != GRIPPER)
+        return {n: self.stamp(n) for n in clicked if n not in tracks or tracks[n].stamp != self.stamp(n)}
+
 
 class Track(Record, frozen=True):
     stamp: str  # Of the clicks that it followed.
@@ -107,7 +113,7 @@ class Sheet(Record, frozen=True):
     exact: bool = False  # From a simulator.
     size: tuple[pydantic.PositiveInt, pydantic.PositiveInt]
     length: int = pydantic.Field(ge=1, le=MAX_FRAMES)
-    revision: int = 0  # Counts the changes to `marks`.
+    revision: int = 0  # Counts a reviewer's changes to `marks`.
     marks: Marks
     active: tuple[Frame, Frame] | None = None
     lag: int = 0  # Frames by which the video is behind the robot's log.
@@ -136,7 +142,3 @@ class Sheet(Record, frozen=True):
     def tracked(self) -> dict[int, Track]:
         """The objects whose tracks follow their present clicks."""
         return {n: track for n, track in sorted(self.objects.items()) if track.stamp == self.marks.stamp(n)}
-
-    @property
-    def untracked(self) -> list[int]:
-        return sorted({click.object for click in self.marks.clicks} - {GRIPPER, *self.tracked})

@@ -14,12 +14,12 @@ _COLUMNS = ("episodes", "primary", "model_labelled")
 
 
 def summarize(annotations: Annotations) -> dict[str, Any]:
-    """Reads every episode, but no file of masks."""
     counts, skills, faults = collections.Counter[Any](), collections.Counter[str](), list[str]()
     with progress("Reading", len(annotations), "episodes") as advance:
         for number in range(len(annotations)):
             try:
                 one = annotations[number]
+                _ = one.masks
             except Damaged as error:
                 counts["damaged"] += 1
                 faults += [str(error)] if len(faults) < _MOST_FAULTS else []

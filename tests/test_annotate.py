@@ -90,6 +90,30 @@ def test_clicks_calibrate_the_camera_and_the_fingertips(data, tmp_path, start):
         assert (project.annotation(2).path == accepted).all()
 
 
+def test_episodes_that_were_accepted_before_the_camera_was_known_gain_it(data, tmp_path):
+    with open_project(data, tmp_path / "work", **OPTIONS) as project:
+        for number in range(3):
+            click_hand(project, number, [0, 14, 40])
+            project.mark(number, verdict="accepted")
+            project.measure()
+        assert "gripper_box" in project.annotation(0).fields
+
+
+def test_objects_that_are_not_tracked_are_told_of_and_lost_masks_are_made_again(data, tmp_path, capsys, caplog):
+    with open_project(data, work := tmp_path / "work") as project:
+        project.measurer.tracker = tabletop.track_red
+        click_block(project, 0)
+        assert open_annotations(work)[0].masks is None and "not yet tracked" in caplog.text
+        project.measure()
+    [masks] = work.glob("masks/*")
+    masks.write_bytes(masks.read_bytes()[:200])
+    assert "delete it" in refusal(capsys, ["annotations", work])
+    assert len(open_annotations(write_lerobot(open_annotations(work, skip_damaged=True), tmp_path / "copy"))) == 2
+    masks.unlink()
+    with open_project(data, work) as project:
+        assert [job.object for job in project.measurer.jobs()] == [1]
+
+
 def test_clicks_that_no_camera_fits_are_followed_by_flow(data, tmp_path):
     with open_project(data, tmp_path / "work", **OPTIONS) as project:
         for number in range(3):
@@ -200,6 +224,9 @@ def test_drafts_are_marked_and_never_replace_text(data, tmp_path):
     [one] = open_annotations(tmp_path)
     assert one.clips[0].subtask == "my words" and one.clips[1].subtask.startswith("transfer the")
     assert one.model_labelled == {"subtask"}
+    for options in (["--draft", "random"], ["--gripper", OPTIONS["gripper"]]):  # A draft is no edit that must be kept.
+        assert cli.main(["annotate", str(data), "--workdir", str(tmp_path / "new"), "--no-review", *options]) == 0
+    assert len(open_annotations(tmp_path / "new")[0].clips) == 3
 
 
 @pytest.mark.parametrize(

@@ -217,6 +217,13 @@ def test_the_writer_gives_back_the_releases_cells(tmp_path):
     assert (before.actions == after.actions).all() and (before.field("state") == after.field("state")).all()
     assert np.abs(before.frames("primary", [9, 50]).astype(int) - after.frames("primary", [9, 50])).mean() < 2
     assert [one.masks and one.masks[2].sum() for one in open_annotations(written)] == [None, 3, None]
+    (file := tmp_path / "val.json").write_text(json.dumps(["1_exterior_image_2_left"]))
+    split = write_lerobot(open_annotations(source, validation=file), tmp_path / "split")
+    assert open_dataset(split).reserved.tolist() == [False, False, True]
+    assert [one.trajectory for one in open_annotations(split) if one.held_out] == ["1"]
+    file.write_text('["episode_1"]')
+    with pytest.raises(UserError, match="names no episode"):
+        open_annotations(source, validation=file)
     with pytest.raises(UserError, match="is a dataset already"):
         write_lerobot(open_annotations(source), source)
 

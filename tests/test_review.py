@@ -170,6 +170,45 @@ def test_a_click_is_tracked_while_the_review_goes_on(project, tab):
     assert any(page.evaluate(yellow) or page.wait_for_timeout(100) for _ in range(100))
 
 
+def test_a_new_click_goes_before_tracking_that_is_under_way(project, tab):
+    calls, has_second = [], threading.Event()
+
+    def slow(*arguments):
+        calls.append(call := len(calls))
+        for frame, mask in tabletop.track_red(*arguments):
+            yield frame, mask
+            has_second.set() if call else has_second.wait(0.3)
+        calls.append(f"{call} done")
+
+    project.measurer.tracker, page = slow, tab()
+    click(page, (50, 50), 0)
+    expect(page.locator("#work")).to_contain_text("Tracking")
+    press(page, "n")
+    expect(page.locator("#work")).to_have_text("")
+    click(page, (50, 50), 0)
+    assert has_second.wait(20)
+    press(page, "p")
+    assert any(project.annotation(0).masks or page.wait_for_timeout(100) for _ in range(200))
+    assert calls == [0, 1, "1 done", "0 done"]
+
+
+def test_shortcuts_work_after_a_menu_and_an_idle_key_keeps_the_verdict(project, tab):
+    page = tab()
+    page.locator("#skill").dispatch_event("pointerdown")
+    page.locator("#skill").focus()
+    page.locator("#skill").select_option("push")
+    press(page, "ArrowRight", "t")
+    assert project.annotation(0).clips[0].skill == "push" and project.annotation(0).contacts[0].frame == 1
+    press(page, "a")
+    expect(page.locator("#place")).to_have_text("Frame 0 of 48")
+    press(page, "p")
+    expect(page.locator("#verdict")).to_have_text("accepted")
+    press(page, "1")
+    expect(page.locator("#verdict")).to_have_text("accepted")
+    press(page, "2")
+    expect(page.locator("#verdict")).to_have_text("open")
+
+
 def test_two_tabs_cannot_overwrite_each_other(project, tab):
     first, second = tab(), tab()
     second.route("**/status", lambda route: route.abort())  # So that it does not hear of the first one's edit in time.

@@ -173,6 +173,18 @@ def test_idle_frames_are_not_asked_about(tmp_path):
     (tmp_path / "idle.json").write_text(json.dumps({name: [20, 24, 5]}))
     [one] = generating.ask(open_annotations(source, idle=tmp_path / "idle.json"), Asking(per_episode=30), filmed=False)
     assert {question.pictures[0][0].frame for task, _, question in one.questions if task.key} == set(range(20, 25))
+    films = [question.pictures for task, _, question in one.questions if task.kind == Kind.TEXT]
+    assert {picture[0].frame for film in films for picture in film} == set(range(20, 25))
+
+
+def test_clips_without_subtasks_and_few_skills_give_no_misleading_question(tmp_path):
+    raws = {str(seed): release.random_episode(seed) for seed in range(8)}
+    for raw in raws.values():
+        raw["all_language"] |= {"task_steps": None, "action_steps": ["pick", "transfer", "place", "place"]}
+    annotations = open_annotations(release.write_raw(tmp_path / "a.pkl", raws))
+    asked = [one for some in generating.ask(annotations, Asking(per_episode=9), False) for one in some.questions]
+    frames = [question.pictures[0][0].frame for task, _, question in asked if task.name in ("final_box_qa", "traj_qa")]
+    assert min(frames) >= 45 and not any("Primitive" in task.name for task, *_ in asked)
 
 
 def released(folder, name, *records):

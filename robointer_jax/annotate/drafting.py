@@ -1,12 +1,13 @@
 """Drafts of subtasks by a VLM. They stay marked as model-labelled until somebody rewrites them."""
 
+import functools
 import re
 
 import jax
 import numpy as np
 
 from robointer_jax.annotate.project import Project
-from robointer_jax.sheet import Cut
+from robointer_jax.sheet import Cut, Sheet
 from visuomotor.backbones import smolvlm_prompt
 from visuomotor.backbones.generation import generate
 from visuomotor.backbones.smolvlm_import import find_smolvlm, load_smolvlm
@@ -54,5 +55,6 @@ def draft_subtasks(project: Project, name: str) -> None:
                     image = project.frame(sheet.key, (cut.start + cut.end) // 2 if cut.contact is None else cut.contact)
                     text = draft(image, sheet.marks.instruction, cut)
                     clips[number] = cut.changed(subtask=text, model_labelled=bool(text))
-            project.edit(sheet.key, sheet.marks.changed(clips=clips), sheet.revision)
+            drafted = sheet.marks.changed(clips=clips)
+            project.update(sheet.key, functools.partial(Sheet.changed, marks=drafted))  # It is nobody's revision.
             advance()

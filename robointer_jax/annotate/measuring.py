@@ -16,7 +16,7 @@ from robointer_jax.annotate.robot_log import Log
 from robointer_jax.annotation import KEY_POINTS, unknown
 from robointer_jax.camera import EVERY_EPISODE, read_cameras
 from robointer_jax.masks import Masks, write_masks
-from robointer_jax.sheet import GRIPPER, Hand, Sheet, Track
+from robointer_jax.sheet import GRIPPER, Hand, Track
 from visuomotor.errors import UserError
 from visuomotor.files import digest
 from visuomotor.progress import progress
@@ -34,23 +34,14 @@ _OF_THE_HAND = ("gripper", "gripper_range", "position", "rotation", "rotation_fo
 class Job(NamedTuple):
     key: str
     object: int  # Or GRIPPER.
-    run: Callable[[], None]
-
-
-class Live(NamedTuple):
-    """An object that is being tracked."""
-
-    key: str
-    object: int
-    length: int
-    masks: dict[int, Masks]  # Of each frame that is done.
+    stamp: str  # Changes with what it depends on.
+    start: Callable[[], Iterator[None]]  # The work may be put aside, or dropped, wherever it yields.
 
 
 class Measurer:
     def __init__(self, project: Project) -> None:
         self._project, settings = project, project.settings
-        self.live: Live | None = None
-        self.is_stopped = False
+        self.live: dict[tuple[str, int, str], dict[int, Masks]] = {}  # The frames so far, of each job under way.
         self._fits: dict[str, tuple[str, Calibration]] = {}
         size = project.dataset.cameras[settings.camera][::-1]
         self._given = read_cameras(any_path(settings.calibration), size) if settings.calibration else {}
@@ -68,11 +59,11 @@ class Measurer:
                 continue
             fit = fits(self._setup_of(key))
             recipe = self._recipe(fit) if fit.camera else _BY_FLOW if summary.gripper_clicks else None
-            # What was accepted does not move when other episodes refine the camera.
-            if summary.hand != recipe and not (summary.hand and summary.verdict == "accepted"):
-                yield Job(key, GRIPPER, functools.partial(self._measure_hand, key, fit, recipe))
-            for thing in summary.untracked:
-                yield Job(key, thing, functools.partial(self._track, key, thing))
+            # What was projected and accepted does not move when other episodes refine the camera.
+            if summary.hand != recipe and not (summary.verdict == "accepted" and summary.hand not in (None, _BY_FLOW)):
+                yield Job(key, GRIPPER, "", functools.partial(self._measure_hand, key, fit, recipe))
+            for thing, stamp in summary.untracked.items():
+                yield Job(key, thing, stamp, functools.partial(self._track, key, thing))
 
     def finish(self) -> None:
         jobs = list(self.jobs())
@@ -80,8 +71,13 @@ class Measurer:
             log.info(fit.note)
         with progress("Tracking", len(jobs), "objects and grippers") as advance:
             for job in jobs:
-                job.run()
+                for frames, _ in enumerate(job.start(), 1):
+                    advance(0, f"frame {frames:,}")
                 advance()
+
+    def still_wants(self, key: str, thing: int, stamp: str) -> bool:
+        summary = self._project.summaries[key]
+        return summary.verdict != "rejected" and summary.untracked.get(thing) == stamp
 
     def note_on(self, key: str) -> str:
         """Where the episode's gripper track comes from."""
@@ -121,7 +117,7 @@ class Measurer:
         options = [getattr(self._project.settings, option) for option in _OF_THE_HAND]
         return digest(options, *(np.round(values, 6).tobytes() for values in (*(fit.camera or ()), fit.tool)))
 
-    def _measure_hand(self, key: str, fit: Calibration, recipe: str | None) -> None:
+    def _measure_hand(self, key: str, fit: Calibration, recipe: str | None) -> Iterator[None]:
         project, sheet, hand = self._project, self._project.sheet(key), None
         if fit.camera:
             points, boxes = project_gripper(self._log(key), fit.camera, fit.tool, project.settings)
@@ -133,35 +129,24 @@ class Measurer:
             snaps, stamp = project.settings.fix in ("position", "both"), sheet.marks.stamp(GRIPPER)
             hand = Hand(stamp=stamp, boxes=boxes, key_points=points, recipe=recipe, snaps=snaps)
         project.update(key, lambda sheet: sheet.changed(hand=hand))
+        yield from ()
 
-    def _track(self, key: str, thing: int) -> None:
-        """Gives up if the object's clicks change meanwhile."""
-        project, writes = self._project, self._project.summaries[key].writes
-        sheet = project.sheet(key)
-        if thing not in sheet.untracked:
+    def _track(self, key: str, thing: int) -> Iterator[None]:
+        project, sheet = self._project, self._project.sheet(key)
+        if not (stamp := sheet.marks.untracked(sheet.objects).get(thing)):
             return
-        self.live = live = Live(key, thing, sheet.length, {})
-        stamp, frames = sheet.marks.stamp(thing), functools.partial(project.frame, key)
+        frames, done = functools.partial(project.frame, key), self.live.setdefault((key, thing, stamp), {})
         try:
             for frame, mask in self.tracker(frames, sheet.length, sheet.marks.clicks_on(thing)):
-                live.masks[frame] = Masks.of_one([mask])
-                if writes != (writes := project.summaries[key].writes) and not _calls_for(
-                    project.sheet(key), thing, stamp
-                ):
-                    return
-                if self.is_stopped:
-                    return
-            if len({one.bits.shape for one in live.masks.values()}) > 1:
+                done[frame] = Masks.of_one([mask])
+                yield
+            if len({one.bits.shape for one in done.values()}) > 1:
                 raise UserError(f"The frames of {sheet.name} differ in size, so nothing can be tracked through them.")
-            masks = Masks.of_one(live.masks[frame][0][0] for frame in range(sheet.length))
+            masks = Masks.of_one(done[frame][0][0] for frame in range(sheet.length))
             write_masks(project.folder.masks_file(sheet, thing), masks)
             track = Track(stamp=stamp, boxes=masks.boxes()[0])
             project.update(key, lambda now: now.changed(objects=now.objects | {thing: track}))
         finally:
-            self.live = None
+            self.live.pop((key, thing, stamp), None)
         if (replaced := sheet.objects.get(thing)) and replaced.stamp != stamp:
             remove_file(project.folder.masks_file(sheet, thing, replaced.stamp))
-
-
-def _calls_for(sheet: Sheet, thing: int, stamp: str) -> bool:
-    return sheet.marks.stamp(thing) == stamp and sheet.marks.verdict != "rejected"

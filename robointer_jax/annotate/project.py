@@ -49,7 +49,8 @@ class Summary(NamedTuple):
     lag: int
     gripper_clicks: list[Click]
     hand: str | None  # The recipe of its gripper's track, if that follows the present clicks.
-    untracked: list[int]
+    tracked: tuple[tuple[int, str], ...]  # Objects, with their stamps.
+    untracked: dict[int, str]
     writes: int
 
 
@@ -131,7 +132,8 @@ class Project:
             sheet.lag,
             marks.clicks_on(GRIPPER),
             hand.recipe if hand and hand.stamp == marks.stamp(GRIPPER) else None,
-            sheet.untracked,
+            tuple((thing, track.stamp) for thing, track in sheet.tracked.items()),
+            marks.untracked(sheet.objects),
             before.writes + 1 if before else 0,
         )
 
@@ -154,8 +156,11 @@ class Project:
                     if old and old.revision:
                         sheet = old.changed(lag=sheet.lag, poses=sheet.poses, active=sheet.active)
                 assert sheet
-                if sheet is not old or sheet.name != episode_name(episode):
-                    self.folder.write(sheet := sheet.changed(name=episode_name(episode)))
+                kept = {
+                    n: one for n, one in sheet.objects.items() if self.folder.masks_file(sheet, n, one.stamp).exists()
+                }
+                if sheet is not old or sheet.name != episode_name(episode) or len(kept) < len(sheet.objects):
+                    self.folder.write(sheet := sheet.changed(name=episode_name(episode), objects=kept))
                 self._remember(sheet)
                 advance()
 

@@ -46,10 +46,11 @@ class Views:
         }
 
     def status(self, key: str) -> dict[str, Any]:
-        project, summary, live = self._project, self._project.summaries[key], self._project.measurer.live
-        work = f"Object {summary.untracked[0]} is waiting to be tracked." if summary.untracked else ""
-        if live and live.key == key:
-            work = f"Tracking object {live.object}: {len(live.masks)} of {live.length} frames."
+        project, summary = self._project, self._project.summaries[key]
+        work = " ".join(
+            f"Tracking object {thing}: {len(done)} of {len(project.episodes[key])} frames."
+            for thing, done in self._under_way(key).items()
+        )
         fault = self._background.faults.get(key) or self._background.faults.get("", "")
         work = "" if fault or summary.verdict == "rejected" else work
         return {"writes": summary.writes, "work": work, "fault": fault, "camera": project.measurer.note_on(key)}
@@ -59,15 +60,19 @@ class Views:
 
     def masks(self, key: str, frame: int) -> bytes:
         """A transparent picture, which includes an object that is still being tracked."""
-        stored, live = self._stored_masks(key, self._project.summaries[key].writes), self._project.measurer.live
-        layers = [*stored[frame]] if stored else []
-        layers += [*live.masks[frame][0]] if live and live.key == key and frame in live.masks else []
+        stored = self._stored_masks(key, self._project.summaries[key].tracked)
+        layers = [done[frame][0][0] for done in self._under_way(key).values() if frame in done]
+        layers += [*stored[frame]] if stored else []
         covered = np.any(layers, axis=0) if layers else np.zeros((1, 1), bool)
         return cv2.imencode(".png", covered[..., None] * np.array([*COLOURS["masks"][::-1], 100], np.uint8))[
             1
         ].tobytes()
 
-    def _read_masks(self, key: str, writes: int) -> Masks | None:
+    def _under_way(self, key: str) -> dict[int, dict[int, Masks]]:
+        untracked, live = self._project.summaries[key].untracked, self._project.measurer.live
+        return {thing: live.get((key, thing, stamp), {}) for thing, stamp in untracked.items()}
+
+    def _read_masks(self, key: str, version: object) -> Masks | None:
         try:
             return self._project.folder.annotation(self._project.sheet(key)).masks
         except Damaged as error:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,25 +12,32 @@ from robointer_jax.annotation import Annotation
 from robointer_jax.derive import annotation_of
 from robointer_jax.formats.source import Source, first_fault
 from robointer_jax.masks import Masks, read_masks
-from robointer_jax.sheet import VERSION, Sheet, Verdict
+from robointer_jax.sheet import VERSION, Marks, Sheet
 from visuomotor.errors import Damaged, UserError
 from visuomotor.files import read_json, write_json, write_text
 from visuomotor.storage import any_path, list_folder
 
+log = logging.getLogger(__name__)
+
+UNTRACKED = (
+    "Objects that are clicked but not yet tracked, and so have no boxes or masks: {count:,}. To finish them, run: "
+    "visuomotor annotate PATH --workdir {folder} --no-review"
+)
 DESCRIPTION = "annotations.json"
 BESIDE_THE_SHARDS = "annotations"  # The folder's name in a recording.
 Model = TypeVar("Model", bound=pydantic.BaseModel)
 
 
-class _Judged(pydantic.BaseModel):
-    verdict: Verdict = "open"
+class _Stamped(pydantic.BaseModel):
+    stamp: str
 
 
 class _Heading(pydantic.BaseModel):
     """What a listing needs of a sheet."""
 
     name: str
-    marks: _Judged
+    marks: Marks
+    objects: dict[int, _Stamped] = {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,14 +80,19 @@ class Folder:
 
 def open_folder(path: Path) -> Source:
     """Without the episodes that were rejected. A damaged sheet fails when it is read."""
-    folder, listed = Folder(path), []
+    folder, listed, untracked = Folder(path), [], 0
     description = folder.description()
     for key in folder.keys():  # noqa: SIM118
         try:
             heading = folder.read(key, _Heading)
-            listed += [(heading.name, key)] if heading.marks.verdict != "rejected" else []
         except Damaged:
             listed.append((key, key))
+            continue
+        if heading.marks.verdict != "rejected":
+            listed.append((heading.name, key))
+            untracked += len(heading.marks.untracked(heading.objects))
+    if untracked:
+        log.warning(UNTRACKED.format(count=untracked, folder=path))
     listed.sort()
     return Source(
         "visuomotor",

@@ -31,7 +31,6 @@ class Extras(pydantic.BaseModel):
     trajectory: str
     active: tuple[int, int] | None
     model_labelled: list[str]
-    held_out: bool
     has_masks: bool
     unfinished: list[int]  # The first frames of such clips.
     key_points: dict[int, list[released.Point]]  # In pixels, by the frame of contact.
@@ -111,7 +110,6 @@ def _with_extras(annotation: Annotation, cell: Any, masks: Path) -> Annotation:
         trajectory=extras.trajectory,
         active=extras.active,
         model_labelled=frozenset(extras.model_labelled),
-        held_out=annotation.held_out or extras.held_out,
         read_masks=functools.partial(read_masks, masks, len(annotation)) if extras.has_masks else None,
         clips=tuple(clip._replace(finished=clip.start not in extras.unfinished) for clip in annotation.clips),
         contacts=tuple(

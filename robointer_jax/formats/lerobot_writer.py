@@ -12,17 +12,18 @@ import pyarrow
 import pyarrow.parquet
 
 from robointer_jax.annotation import Annotation
+from robointer_jax.footage import film_id
 from robointer_jax.formats import records
 from robointer_jax.formats.lerobot import CAMERA, GRADE, NAME, OURS, VALUE, Extras, masks_file
 from robointer_jax.formats.released import NAMES
 from robointer_jax.masks import write_masks
 from robointer_jax.opening import Annotations
-from robointer_jax.outputs import claim_output
+from robointer_jax.outputs import claim_output, forget_receipts, make_once
 from visuomotor.data import frames
 from visuomotor.data.dataset import Episode
 from visuomotor.data.video_writing import write_video
 from visuomotor.errors import UserError
-from visuomotor.files import read_json, staged, write_json, write_text
+from visuomotor.files import staged, write_json, write_text
 from visuomotor.progress import progress
 from visuomotor.storage import PathLike, local_path
 from visuomotor.workers import in_order, worker_count
@@ -39,11 +40,20 @@ def write_lerobot(annotations: Annotations, path: PathLike) -> Path:
     if (folder / "meta" / "info.json").exists():
         raise UserError(f"{folder} is a dataset already. Choose a new path.")
     cameras, rate = _cameras(annotations), annotations.footage.rate
-    tasks: dict[str, int] = {}
+    tasks, held_out = dict[str, int](), list[int]()
+
+    def held_out_last() -> Iterator[Annotation]:
+        """LeRobot's splits are ranges."""
+        for number, annotation in annotations.numbered(range(len(annotations)), filmed=True, masks=True):
+            if annotation.held_out:
+                held_out.append(number)
+            else:
+                yield annotation
+        yield from map(annotations.__getitem__, held_out)
 
     def jobs() -> Iterator[tuple[Any, ...]]:
         first = 0
-        for number, (_, annotation) in enumerate(annotations.numbered(range(len(annotations)), filmed=True)):
+        for number, annotation in enumerate(held_out_last()):
             episode = annotations.footage.episode_of(annotation)
             text = episode.instruction or annotation.instruction
             yield annotation, episode, number, first, text, tasks.setdefault(text, len(tasks))
@@ -72,9 +82,9 @@ def write_lerobot(annotations: Annotations, path: PathLike) -> Path:
             ("episodes_stats", statistics),
         ]:
             write_text(folder / "meta" / f"{name}.jsonl", "".join(f"{line}\n" for line in lines))
-        write_json(
-            folder / "meta" / "info.json", _info(episodes, len(tasks), len(cameras), rate) | {"features": features}
-        )
+        info = _info(episodes, len(held_out), len(tasks), len(cameras), rate) | {"features": features}
+        write_json(folder / "meta" / "info.json", info)
+        forget_receipts(folder)
     return folder
 
 
@@ -86,7 +96,8 @@ def _cameras(annotations: Annotations) -> dict[str, str]:
     return {f"observation.images.{CAMERA}": camera} | ({"observation.images.wrist": wrist} if has_wrist else {})
 
 
-def _info(episodes: list[dict[str, Any]], tasks: int, cameras: int, rate: float) -> dict[str, Any]:
+def _info(episodes: list[dict[str, Any]], held_out: int, tasks: int, cameras: int, rate: float) -> dict[str, Any]:
+    trained = len(episodes) - held_out
     return {
         "codebase_version": "v2.1",
         "robot_type": None,
@@ -97,7 +108,7 @@ def _info(episodes: list[dict[str, Any]], tasks: int, cameras: int, rate: float)
         "total_chunks": -(-len(episodes) // _CHUNK),
         "chunks_size": _CHUNK,
         "fps": int(rate) if rate == int(rate) else rate,
-        "splits": {"train": f"0:{len(episodes)}"},
+        "splits": {"train": f"0:{trained}"} | ({"val": f"{trained}:{len(episodes)}"} if held_out else {}),
         "data_path": _TABLE,
         "video_path": _VIDEO,
     }
@@ -126,13 +137,9 @@ def _write(folder: Path, cameras: dict[str, str], rate: float, job: tuple[Any, .
     summary = {key: _statistics(values.reshape(len(steps), -1), 0) for key, values in numbers.items()}
     features = {key: _feature(values.dtype.name, values[0].size) for key, values in numbers.items()}
     for key, camera in cameras.items():
-        video, made_of = folder / _VIDEO.format(video_key=key, **place), folder / ".made" / f"{number}-{camera}.json"
-        origin = {"id": int(episode.dataset.ids[episode.number])}
-        if not (video.exists() and made_of.exists() and read_json(made_of) == origin):
-            made_of.unlink(missing_ok=True)
-            shown = frames.read_rgb(episode, camera, steps.tolist())
-            write_video(video, shown, rate, crf="18", g="10", threads="1")
-            write_json(made_of, origin)
+        video, shown = folder / _VIDEO.format(video_key=key, **place), frames.read_rgb(episode, camera, steps.tolist())
+        encode = functools.partial(write_video, video, shown, rate, crf="18", g="10", threads="1")
+        make_once(folder, f"{number}-{key}", film_id(episode, camera), encode)
         sample = episode.frames(camera, np.unique(np.linspace(0, len(steps) - 1, _FRAMES_FOR_STATISTICS).astype(int)))
         summary[key] = _statistics(sample[:, ::4, ::4, :, None, None] / 255, (0, 1, 2))
         features[key] = _feature("video", *sample.shape[1:]) | {"names": ["height", "width", "channel"]}
@@ -167,7 +174,6 @@ def annotation_columns(annotation: Annotation) -> dict[str, list[str]]:
         trajectory=annotation.trajectory,
         active=annotation.active,
         model_labelled=sorted(annotation.model_labelled),
-        held_out=annotation.held_out,
         has_masks=bool(annotation.read_masks),
         unfinished=[clip.start for clip in annotation.clips if not clip.finished],
         key_points={

@@ -63,7 +63,9 @@ def _survey(annotations: Annotations, settings: Asking, filmed: bool) -> dict[st
     """The clips of a sample of episodes. Each split has its own, so that no held-out frame is trained on."""
     order = np.random.default_rng(settings.seed).permutation(len(annotations))
     found: dict[str, list[Sighting]] = {split: [] for split in SPLITS}
-    for _, (number, whole) in zip(range(_SURVEYED), annotations.numbered(map(int, order), filmed, True), strict=False):
+    for _, (number, whole) in zip(
+        range(_SURVEYED), annotations.numbered(map(int, order), filmed, quiet=True), strict=False
+    ):
         annotation = _graded(whole, settings)
         found[split_of(annotation, settings.val_fraction)] += [
             Sighting(Panel(number, (clip.start + clip.end) // 2), annotation.instruction, clip.subtask, clip.skill)

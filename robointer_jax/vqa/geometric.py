@@ -60,7 +60,7 @@ def contact_points(subject: Subject) -> Question:
 
 
 def final_box(subject: Subject) -> Question:
-    clip = subject.pick([clip for clip in subject.annotation.clips if clip.placement is not None])
+    clip = subject.pick([clip for clip in subject.stated if clip.placement is not None])
     frame = subject.frame_in(clip.start, clip.end - 1)
     return _asking(subject, frame, f"Give the box of the object once that is done, {_AS_BOX}.", clip.placement)
 
@@ -73,7 +73,7 @@ def gripper_box(subject: Subject) -> Question:
 
 def _route(subject: Subject, share: float = 0.5) -> tuple[int, Points]:
     """A frame within the first `share` of a clip, and the gripper's path from there to the clip's end."""
-    clip, path = subject.pick([clip for clip in subject.spans if clip.finished]), subject.annotation.path
+    clip, path = subject.pick(subject.stated), subject.annotation.path
     frame = subject.frame_in(clip.start, clip.start + int(share * (clip.end - clip.start)), ~np.isnan(path[:, 0]))
     points = path[(frame + np.arange(TRACE_POINTS) * (clip.end - frame) / (TRACE_POINTS - 1)).round().astype(int)]
     if frame == clip.end or np.isnan(points).any():

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 
-from robointer_jax.annotation import Clip, Skill
+from robointer_jax.annotation import Clip
 from robointer_jax.vqa.question import Panel, Picture, Question, Subject, Unaskable, decide, differ, sentence
 
 FRAMES = 8
@@ -12,6 +12,8 @@ _EARLY = 0.3  # The share of a clip within which it is surely not finished.
 
 
 def _so_far(subject: Subject, last: int, first: int = 0) -> list[Picture]:
+    least, most = subject.annotation.active or (first, last)
+    first, last = (min(max(frame, least), most) for frame in (first, last))
     return [subject.picture(first + round(step * (last - first) / (FRAMES - 1))) for step in range(FRAMES)]
 
 
@@ -42,25 +44,20 @@ def _other_subtasks(subject: Subject, right: str, count: int = 3) -> list[str]:
     return subject.wrong(draw, differ, right, count)
 
 
-def _other_skills(subject: Subject, right: Skill) -> list[str]:
-    """As common as they are in the data, if it has four."""
-    try:
-        return subject.wrong(lambda: subject.pick(subject.others).skill, str.__ne__, right)
-    except Unaskable:
-        return subject.rng.sample([skill for skill in Skill if skill != right], 3)
-
-
 def selection(subject: Subject, field: str, is_past: bool) -> Question:
     _, clip = _step(subject, field=field, finished=is_past)
-    what, right = ("step", clip.subtask) if field == "subtask" else ("skill", clip.skill)
-    wrong = _other_skills(subject, right) if isinstance(right, Skill) else _other_subtasks(subject, clip.subtask)
+    if field == "subtask":
+        what, right, wrong = "step", clip.subtask, _other_subtasks(subject, clip.subtask)
+    else:  # Skills that the data lacks would give themselves away.
+        what, right = "skill", str(clip.skill)
+        wrong = subject.wrong(lambda: subject.pick(subject.others).skill, differ, right)
     if is_past:
         return subject.choose_text(
-            _so_far(subject, clip.end), f"Which {what} has the robot just finished?", str(right), wrong
+            _so_far(subject, clip.end), f"Which {what} has the robot just finished?", right, wrong
         )
-    return subject.choose_text(
-        _so_far(subject, clip.start), f"{_aim(subject)} Which {what} comes next?", str(right), wrong
-    )
+    if len(subject.annotation.clips) == 1:  # The goal would be the answer.
+        raise Unaskable
+    return subject.choose_text(_so_far(subject, clip.start), f"{_aim(subject)} Which {what} comes next?", right, wrong)
 
 
 def scene(subject: Subject) -> Question:

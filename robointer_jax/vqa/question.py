@@ -96,6 +96,11 @@ class Subject:
         """The clips, or the whole episode as one."""
         return self.annotation.clips or [Clip(0, len(self.annotation) - 1)]
 
+    @functools.cached_property
+    def stated(self) -> Sequence[Clip]:
+        """The spans whose end is where `aim` is reached. The goal says that only of the last."""
+        return [clip for clip in self.spans if clip.finished and (clip.subtask or clip is self.spans[-1])]
+
     def wrong(self, draw: Callable[[], T | None], is_apart: Callable[[T, T], Any], right: T, count: int = 3) -> list[T]:
         """Options that are apart from the right one and from each other."""
         chosen = [right]

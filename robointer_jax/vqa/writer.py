@@ -6,21 +6,20 @@ import dataclasses
 import json
 import re
 import shutil
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, Any
 
 from robointer_jax.opening import Annotations
-from robointer_jax.outputs import claim_output
+from robointer_jax.outputs import claim_output, forget_receipts
 from robointer_jax.settings import Asking
 from robointer_jax.vqa import generating
 from robointer_jax.vqa.coordinates import FORMS, ORIGIN, Space, smart_size
-from robointer_jax.vqa.pictures import Painter, file_name
+from robointer_jax.vqa.pictures import Painter, Sitting, file_name
 from robointer_jax.vqa.question import Picture, Question
 from robointer_jax.vqa.tasks import GENERATION, PLANNING, TASKS, Kind, Task
 from visuomotor.errors import UserError
-from visuomotor.files import digest, write_json
+from visuomotor.files import write_json
 from visuomotor.progress import progress
 from visuomotor.settings import validate
 from visuomotor.storage import PathLike, local_path
@@ -37,43 +36,25 @@ def write_vqa(annotations: Annotations, path: PathLike, images: bool = True, **s
     asking, folder = validate(Asking, settings), local_path(path)
     if (folder / DESCRIPTION).exists():
         raise UserError(f"{folder} holds questions already. Choose a new folder.")
-    painter, source = Painter(annotations) if images else None, re.sub(r"[^\w.-]+", "_", annotations.name).strip(".")
-    counts = {split: collections.Counter[str]() for split in generating.SPLITS}
-    labelled, made = set[str](), folder / ".made"
+    painter, source = Painter(annotations, folder) if images else None, re.sub(r"[^\w-]+", "_", annotations.name)
+    counts, labelled = {split: collections.Counter[str]() for split in generating.SPLITS}, set[str]()
 
-    def paint(job: tuple[Any, dict[Path, Picture]]) -> None:
-        """An interrupted call leaves pictures, which are kept if they are of the same frames."""
-        annotation, files = job
-        if painter and files:
-            episode, number = annotations.footage.episode_of(annotation), _number_in(next(iter(files)))
-            recipe = digest(
-                list(map(str, files)),
-                annotations.footage.dataset.fingerprint,
-                annotations.footage.camera,
-                annotation.name,
-            )
-            if not ((mark := made / str(number)).exists() and mark.read_text() == recipe):
-                mark.unlink(missing_ok=True)
-                painter.write(number, episode, annotation.size, files)
-                mark.write_text(recipe)
-
-    def jobs(lists: _Lists) -> Iterator[tuple[Any, dict[Path, Picture]]]:
-        for asked in generating.ask(annotations, asking, filmed=images):
-            files: dict[str, Picture] = {}
-            for task, count, question in asked.questions:
-                within = f"{task.folder}/image/{asked.split}/{source}/{asked.number // 1000:03d}"
-                names = [f"{within}/{file_name(asked.number, picture)}" for picture in question.pictures]
-                files |= dict(zip(names, question.pictures, strict=True))
-                for form in FORMS if task.folder == GENERATION else (ORIGIN,):
-                    record = _record(task, question, form, asked.annotation.size, names)
-                    identity = {"id": f"{source}/{asked.annotation.name}/{task.name}/{count}"}
-                    lists.add(_list_name(task, asked.split, source, form), identity | record)
-                counts[asked.split][task.name] += 1
-            labelled.update(asked.annotation.model_labelled)
-            yield asked.annotation, {folder / name: picture for name, picture in files.items()} if images else {}
+    def listed(lists: _Lists, asked: generating.Asked) -> Sitting:
+        """Writes an episode's records, and returns the pictures that they name."""
+        files: dict[str, Picture] = {}
+        for task, count, question in asked.questions:
+            within = f"{task.folder}/image/{asked.split}/{source}/{asked.number // 1000:03d}"
+            names = [f"{within}/{file_name(asked.number, picture)}" for picture in question.pictures]
+            files.update(zip(names, question.pictures, strict=True))
+            identity = {"id": f"{source}/{asked.annotation.name}/{task.name}/{count}"}
+            for form in FORMS if task.folder == GENERATION else (ORIGIN,):
+                record = _record(task, question, form, asked.annotation.size, names)
+                lists.add(_list_name(task, asked.split, source, form), identity | record)
+            counts[asked.split][task.name] += 1
+        labelled.update(asked.annotation.model_labelled)
+        return Sitting(asked.number, asked.annotation, files)
 
     with claim_output(folder, "vqa"):
-        made.mkdir(exist_ok=True)
         for stale in folder.glob("*/meta"):
             shutil.rmtree(stale)
         with (
@@ -81,7 +62,8 @@ def write_vqa(annotations: Annotations, path: PathLike, images: bool = True, **s
             progress("Asking", len(annotations), "episodes") as advance,
             ThreadPoolExecutor(worker_count(0)) as pool,
         ):
-            for _ in in_order(pool, paint, jobs(lists)) if images else jobs(lists):
+            sittings = (listed(lists, asked) for asked in generating.ask(annotations, asking, filmed=images))
+            for _ in in_order(pool, painter.write, sittings) if painter else sittings:
                 advance()
         if not any(counts.values()):
             raise UserError(
@@ -91,12 +73,8 @@ def write_vqa(annotations: Annotations, path: PathLike, images: bool = True, **s
         description = {"version": VERSION, "source": source, "images": images, "settings": dataclasses.asdict(asking)}
         description |= {"model_labelled": sorted(labelled), "questions": questions}
         write_json(folder / DESCRIPTION, description)
-        shutil.rmtree(made)
+        forget_receipts(folder)
     return description
-
-
-def _number_in(picture: Path) -> int:
-    return int(picture.name.partition("_")[0])
 
 
 def _list_name(task: Task, split: str, source: str, form: str) -> str:

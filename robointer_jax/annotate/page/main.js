@@ -195,6 +195,10 @@ $("subtask").oninput = ({ target }) =>
   editClip((clip) => Object.assign(clip, { subtask: target.value, model_labelled: false }), `subtask ${currentClip().start}`);
 $("skill").onchange = ({ target }) => editClip((clip) => (clip.skill = target.value || null));
 $("object").onchange = ({ target }) => editClip((clip) => (clip.object = Number(target.value) || null));
+// A menu that kept the focus would take the next shortcut for a choice. One that is worked by keys keeps it until Enter.
+let isPointing = false;
+document.onpointerdown = () => (isPointing = true);
+$("clip").onchange = ({ target }) => isPointing && target.matches("select") && target.blur();
 $("clip").addEventListener("focusin", () => (isPlaying = false));
 $("frame").oninput = ({ target }) => seek(target.valueAsNumber);
 $("timeline").onclick = (event) => seek(Math.floor((event.offsetX / $("timeline").clientWidth) * store.episode.length));
@@ -214,7 +218,9 @@ $("view").onclick = (event) => {
 
 document.onkeydown = (event) => {
   const key = event.key.toLowerCase();
-  if (event.target.matches("label *")) {
+  if (isPointing && event.target.matches("label select")) event.target.blur();
+  isPointing = false;
+  if (document.activeElement.matches("label *")) {
     if (key === "escape" || key === "enter") event.target.blur();
     return;
   }

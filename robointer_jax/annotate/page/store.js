@@ -31,8 +31,9 @@ export class Store {
   edit(change, kind = null) {
     if (this.isOvertaken) return this.changed();
     const marks = structuredClone(this.marks);
-    marks.verdict = "open";
     change(marks);
+    if (JSON.stringify(marks) === JSON.stringify(this.marks)) return this.changed();
+    if (marks.verdict === this.marks.verdict) marks.verdict = "open";
     if (!kind || this.history.at(-1)?.kind !== kind) this.history.push({ marks: this.marks, kind });
     this.#replace(marks);
   }
