@@ -7,7 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from robointer_jax.settings import Annotating, Asking
 from terra_jax.config import TerraConfig
+from tests import robointer_release as release
 from visuomotor import load_config
 from visuomotor.config import SourceConfig
 from visuomotor.settings import validate
@@ -34,6 +36,24 @@ def test_examples(squares, finished, tmp_path, monkeypatch, page, name, shape):
         assert scope[name].shape == shape
     else:
         assert scope[name]["frames"].shape == (32, 5, 224, 224, 3) and Path("my_dataset/1.0.0/features.json").exists()
+
+
+@pytest.mark.parametrize(("page", "name"), [("annotations", "video"), ("annotating", "annotation"), ("vqa", "scores")])
+def test_robointers_examples(squares, tmp_path, monkeypatch, page, name):
+    monkeypatch.chdir(tmp_path)
+    episodes = {str(seed): release.records_of(release.random_episode(seed)) for seed in range(4)}
+    release.write_release(Path("path/to/annotations"), episodes)
+    Path("path/to/dataset").symlink_to(squares)
+    scope = {}
+    for example in re.findall(r"```python\n(.*?)```", (ROOT / "docs" / f"{page}.md").read_text(), re.DOTALL):
+        exec(example, scope)
+    assert len(scope[name]) > 15
+
+
+def test_every_option_of_annotate_and_vqa_is_documented():
+    for settings, page in ((Annotating, "annotating.md"), (Asking, "vqa.md")):
+        text = (ROOT / "docs" / page).read_text()
+        assert all(f"`--{field.name.replace('_', '-')}`" in text for field in dataclasses.fields(settings))
 
 
 def test_a_users_own_source(tmp_path):

@@ -1,10 +1,13 @@
 """Reads pickles of plain data and NumPy's arrays of numbers. Nothing that a pickle names is imported or run."""
 
+import contextlib
 import functools
+import gc
 import io
 import pickle
 import pickletools
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -59,6 +62,19 @@ class _Unpickler(pickle.Unpickler):
         return functools.partial(lambda *arguments: _ALLOWED[module, name](*arguments))
 
 
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """While millions of small lists are made, Python's garbage collector would scan them again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@collector_paused()
 def load_plain(data: bytes) -> Any:
     """Raises ValueError for anything else, and for a damaged pickle."""
     try:

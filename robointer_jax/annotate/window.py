@@ -12,8 +12,8 @@ from robointer_jax.boxes import box_of
 from robointer_jax.masks import Mask
 from visuomotor.data.images import Image
 
-_CONTEXT = 5.0  # The window's side, in sides of the object.
-_SMALLEST = 0.35  # And at the least, in sides of the frame.
+_CONTEXT = 3.0  # The window's side, in sides of the object.
+_SMALLEST = 0.25  # And at the least, in sides of the frame.
 _WIDENING = 1.15  # For each frame in which the object is lost.
 _INERTIA = 0.8
 

@@ -18,7 +18,7 @@ from robointer_jax.formats.released import Fault
 from robointer_jax.formats.source import Source
 from robointer_jax.masks import Masks
 from visuomotor.errors import UserError
-from visuomotor.pickles import load_plain
+from visuomotor.pickles import collector_paused, load_plain
 
 DATA_FILE = "data.mdb"
 _open: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()  # A process may open a file only once.
@@ -39,7 +39,7 @@ def open_lmdb(file: Path) -> Source:
         return keys[number].decode(errors="replace")
 
     def read(number: int) -> Annotation:
-        with _explained(file), store.begin() as transaction:
+        with _explained(file), store.begin() as transaction, collector_paused():
             return _annotation(name(number), load_plain(transaction.get(keys[number]) or b""))
 
     return Source("lmdb", len(keys), read, name)

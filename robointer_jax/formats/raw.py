@@ -1,6 +1,5 @@
 """RoboInter's raw pickles. They are read by the rules with which the release makes its LMDB of them."""
 
-import gc
 import itertools
 from pathlib import Path
 from typing import Annotated, Any
@@ -56,15 +55,10 @@ def open_raw(file: Path) -> Source:
         raise UserError(f"{file} has {size:,} bytes, and the limit is {MAX_BYTES:,}. Give the release's LMDB.")
     if read_range(file, 0, 23) == b"version https://git-lfs":
         raise UserError(f"{file} is only a Git LFS pointer. Run `git lfs pull` there.")
-    was_collecting = gc.isenabled()
-    gc.disable()  # It would scan millions of new lists again and again.
     try:
         episodes = load_plain(file.read_bytes())
     except ValueError as error:
         raise UserError(f"{file} is refused: {error}. Give a raw pickle of RoboInter-Data.") from error
-    finally:
-        if was_collecting:
-            gc.enable()
     if not isinstance(episodes, dict) or not all(isinstance(name, str) for name in episodes):
         raise UserError(f"{file} should map episodes' names to their annotations, as RoboInter-Data's pickles do.")
     names = sorted(episodes)

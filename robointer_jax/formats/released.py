@@ -1,6 +1,7 @@
 """What RoboInter's releases share: their names for things, and their pixels."""
 
 import functools
+import itertools
 import logging
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -81,7 +82,10 @@ def grades_of(values: Mapping[str, Any], prefix: str) -> dict[str, Grade]:
 def rows(values: Sequence[Any], *shape: int) -> Float[np.ndarray, "frames ..."]:
     """With NaN for a frame whose value is None or empty."""
     array, given = unknown(len(values), *shape), [frame for frame, value in enumerate(values) if value]
-    array[given] = np.reshape([values[frame] for frame in given], (-1, *shape))
+    numbers: Iterable[Any] = (values[frame] for frame in given)
+    for _ in shape:  # NumPy converts nested lists several times more slowly.
+        numbers = itertools.chain.from_iterable(numbers)
+    array[given] = np.fromiter(numbers, float).reshape(-1, *shape)
     return array
 
 
