@@ -24,6 +24,7 @@ Tracker = Callable[[Frames, int, Sequence[Click]], Iterator[tuple[int, Mask]]]
 _MEAN, _STD = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)
 _LARGEST_INPUT, _LONGEST_MASK_SIDE = 1024, 640
 _REMEMBERED = 16  # SAM 2 looks back over no more frames than this.
+_SURE, _LOST = 0.7, 0.3  # The predicted IoU above which a frame is remembered, and below which it shows no object.
 _SCALES = (1, 0.7, 0.5, 0.35, 0.25, 0.17)  # Of the windows that are tried on a click, in sides of the frame.
 _FAVOUR_OF_THE_WHOLE = 0.4  # The power of a mask's area by which its confidence is multiplied.
 
@@ -50,19 +51,22 @@ class Sam:
             yield frame, (mask := self._clicked(image, own))
             box = box_of(mask) if mask.any() else around(_points(own))
             windows[frame] = Window.around(box, np.array(mask.shape[::-1]))
-            model.show_mask(session, frame, mask, windows[frame])
-            model.segment(session, frame, image, windows[frame])
+            model.show_mask(session, len(windows) - 1, mask, windows[frame])
+            model.segment(session, len(windows) - 1, image, windows[frame])
 
+        # The session counts the frames that it remembers. A doubtful one is overwritten, so a mistake cannot grow.
         first, memories = min(windows), session.output_dict_per_obj[0]["non_cond_frame_outputs"]
-        for direction, order in ((1, range(first, length)), (-1, range(first, -1, -1))):
+        for order in (range(first, length), range(first, -1, -1)):
             memories.clear()
+            place = len(windows)
             for frame in order:
                 if frame in windows:
                     window = windows[frame]
                     continue
-                yield frame, (mask := model.segment(session, frame, frames(frame), window, reverse=direction < 0))
-                window = window.following(mask)
-                memories.pop(frame - direction * _REMEMBERED, None)
+                mask = model.segment(session, place, frames(frame), window) & (model.confidence > _LOST)
+                yield frame, mask
+                window, place = window.following(mask), place + (model.confidence > _SURE and bool(mask.any()))
+                memories.pop(place - _REMEMBERED, None)
 
     def _clicked(self, image: Image, clicks: Sequence[Click]) -> Mask:
         """A click can mean a part or the whole, and SAM 2 takes it for whichever suits the scale that it is shown."""
@@ -122,10 +126,11 @@ class _Model:
         session.add_mask_inputs(0, frame, self._torch.from_numpy(cropped)[None, None])
         session.obj_with_new_inputs = [0]
 
-    def segment(self, session: Any, frame: int, image: Image, window: Window, reverse: bool = False) -> Mask:
+    def segment(self, session: Any, frame: int, image: Image, window: Window) -> Mask:
         pixels = self._torch.from_numpy((window.crop(image, self._size) / np.float32(255) - _MEAN) / _STD)
-        output = self._network(session, frame, pixels.permute(2, 0, 1), reverse)
+        output = self._network(session, frame, pixels.permute(2, 0, 1))
         session.processed_frames.clear()
+        session.cache.clear_all()
         shrinking = min(1, _LONGEST_MASK_SIDE / max(image.shape))
         return window.paste(
             output.pred_masks[0, 0].cpu().numpy(), [round(side * shrinking) for side in image.shape[1::-1]]
