@@ -84,6 +84,8 @@ setup(
             "univla = terra_jax",
             "policy = visuomotor.policy",
             "uvt_vae = uvt_jax",
+            "planner = robointer_jax.planner",
+            "executor = robointer_jax.executor",
         ],
         "visuomotor.targets": [
             "actions = visuomotor.policy.labels:ACTIONS",
@@ -99,6 +101,8 @@ setup(
             "terra = terra_jax.reproduction:reproduce",
             "uvt = uvt_jax.reproduction:with_regression",
             "uvt_flow = uvt_jax.reproduction:with_flow",
+            "planner = robointer_jax.planner.reproduction:reproduce",
+            "executors = robointer_jax.executor.reproduction:reproduce",
         ],
     },
 )

@@ -18,7 +18,7 @@ def add_commands(add: Callable[..., argparse.ArgumentParser]) -> None:
     )
     annotate.add_argument("--no-review", action="store_false", dest="review", help="finish what is pending, and exit")
     annotate.add_argument("--port", type=int, default=0, help="of the review page (default: any that is free)")
-    annotate.add_argument("--draft", metavar="MODEL", help="a SmolVLM that first drafts the subtasks that are empty")
+    annotate.add_argument("--draft", metavar="MODEL", help="a VLM that first drafts the subtasks that are empty")
     annotate.add_argument("--skip-damaged", action="store_true", help=_SKIP)
     add_fields(annotate, Annotating, only_given=True)
 

@@ -10,6 +10,15 @@ from visuomotor.data.images import Image
 
 Colour = tuple[int, int, int]
 
+COLOURS: dict[str, Colour] = {
+    "masks": (255, 80, 200),
+    "object_box": (255, 214, 10),
+    "placement": (255, 255, 255),
+    "gripper_box": (70, 200, 255),
+    "affordance_box": (255, 140, 30),
+    "contact_points": (255, 60, 60),
+    "trace": (60, 230, 110),
+}
 _BITS = 4  # Of a pixel's fraction, in OpenCV's coordinates.
 
 

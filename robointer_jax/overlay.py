@@ -7,7 +7,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from robointer_jax import drawing
+from robointer_jax import drawing, plans
 from robointer_jax.annotation import TRACE_POINTS, Annotation
 from robointer_jax.control import control_video, controls_of
 from robointer_jax.opening import Annotations
@@ -19,15 +19,6 @@ from visuomotor.progress import progress
 from visuomotor.storage import PathLike, local_path
 from visuomotor.workers import in_order, worker_count
 
-COLOURS: dict[str, drawing.Colour] = {
-    "masks": (255, 80, 200),
-    "object_box": (255, 214, 10),
-    "placement": (255, 255, 255),
-    "gripper_box": (70, 200, 255),
-    "affordance_box": (255, 140, 30),
-    "contact_points": (255, 60, 60),
-    "trace": (60, 230, 110),
-}
 _SHORTEST_SIDE = 360  # Smaller frames are enlarged, so that lines do not hide a small object.
 
 
@@ -36,11 +27,9 @@ def overlaid(annotation: Annotation, frame: int, image: Image) -> Image:
     image = cv2.resize(image, [side * scale // 2 * 2 for side in image.shape[1::-1]])
     if annotation.masks:
         covered = cv2.resize(annotation.masks[frame].max(0).view(np.uint8), image.shape[1::-1]) > 0
-        image[covered] = 0.65 * image[covered] + 0.35 * np.array(COLOURS["masks"])
+        image[covered] = 0.65 * image[covered] + 0.35 * np.array(drawing.COLOURS["masks"])
     step = annotation.at(frame)
-    for field, colour in COLOURS.items():
-        if (value := getattr(step, field, None)) is not None:
-            {"contact_points": drawing.dots, "trace": drawing.line}.get(field, drawing.box)(image, value, colour)
+    image = plans.drawn(image, step._asdict())
     drawing.caption(image, f"{frame}  {step.subtask or step.skill or ''}"[:200].replace("\0", ""))
     return image
 

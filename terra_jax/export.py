@@ -1,8 +1,7 @@
 """A tokenizer as safetensors, in a folder that can be uploaded to the hub. docs/labels.md describes the format."""
 
-import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,21 +17,12 @@ from visuomotor.backbones import hub
 from visuomotor.backbones.dinov2_import import read_shape
 from visuomotor.data import images
 from visuomotor.errors import UserError
-from visuomotor.files import read_json, staged
-from visuomotor.storage import list_folder
+from visuomotor.files import read_json
 
 FORMAT_VERSION = 1
 _IDS = "trained_ids"
 # These say where and how the run was made, and are no business of those who get the weights.
 _PRIVATE = ("init_from", "wandb", "workers", "mesh", "compute", "profile", "distractor_video")
-
-
-@contextlib.contextmanager
-def new_folder(target: Path) -> Iterator[Path]:
-    if target.is_file() or any(list_folder(target, hidden=True)):
-        raise UserError(f"{target} is not empty. Choose a new folder.")
-    with staged(target, last="config.json") as draft:
-        yield draft
 
 
 def write_tokenizer(

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jaxtyping import Float32, Int32, UInt8, UInt64
 
-from terra_jax.export import new_folder, read_tokenizer, write_tokenizer
+from terra_jax.export import read_tokenizer, write_tokenizer
 from terra_jax.interface import Encoding
 from terra_jax.systems import AnyConfig, build_model, read_config
 from terra_jax.weights import CLIPS_PER_CALL, Weights
@@ -18,6 +18,7 @@ from visuomotor.backbones import hub
 from visuomotor.backbones.dinov2_import import read_shape
 from visuomotor.backbones.extractor import FeatureExtractor
 from visuomotor.backbones.features import load_extractor
+from visuomotor.backbones.hub import new_folder
 from visuomotor.data import images
 from visuomotor.errors import UserError
 from visuomotor.files import digest
@@ -132,7 +133,7 @@ def load(name: PathLike) -> LatentActionTokenizer:
     return tokenizer
 
 
-def export_tokenizer(name: PathLike, folder: PathLike) -> Path:
+def export_weights(name: PathLike, folder: PathLike) -> Path:
     return load(name).export(folder)
 
 

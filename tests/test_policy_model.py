@@ -12,13 +12,14 @@ import scipy.stats
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from tests.helpers import relative_error
-from visuomotor.backbones.smolvlm_import import smolvlm_shape
+from visuomotor.backbones.pretrained import known_vlm
 from visuomotor.config import ComputeConfig, MeshConfig
 from visuomotor.nn import flow, lora
+from visuomotor.nn.trees import joined
 from visuomotor.policy import heads
 from visuomotor.policy.config import BackboneConfig, HeadConfig, PolicyConfig, Sizes
 from visuomotor.policy.labels import find_target
-from visuomotor.policy.model import build_model, joined
+from visuomotor.policy.model import build_model
 from visuomotor.train.mesh import make_mesh
 from visuomotor.train.step import TrainState, make_init, make_step
 
@@ -30,7 +31,7 @@ def tiny(head, target, vlm=False, compute=ComputeConfig(), **backbone):  # noqa:
     backbone = BackboneConfig(queries=2, lora_rank=2, text_tokens=4, width=8, layers=1, heads=2, **backbone)
     config = PolicyConfig(batch_size=4, backbone=backbone, head=HeadConfig(head, 8, 1 + vlm, 2, 3), compute=compute)
     sizes = Sizes(3, 2, 2, 2, (64, 64, 3) if vlm else (4, 5), 8, *LABELS[target])
-    return build_model(config, sizes, find_target(target).model, smolvlm_shape("random") if vlm else None), config
+    return build_model(config, sizes, find_target(target).model, known_vlm("random")[1] if vlm else None), config
 
 
 def random_like(shapes, seed=0):

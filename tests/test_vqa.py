@@ -15,7 +15,7 @@ from nltk.translate.bleu_score import SmoothingFunction, sentence_bleu
 from robointer_jax import open_annotations, read_vqa, score_vqa, write_vqa
 from robointer_jax.settings import Asking
 from robointer_jax.vqa import answers, generating, metrics
-from robointer_jax.vqa.coordinates import FORMS, smart_size
+from robointer_jax.vqa.coordinates import FORMS
 from robointer_jax.vqa.tasks import TASKS, Kind
 from tests import robointer_release as release
 from tests.blind import VISUAL, blind, one_letter
@@ -23,6 +23,7 @@ from tests.helpers import refusal, snapshot
 from tests.properties import quick
 from visuomotor import cli
 from visuomotor.data import images
+from visuomotor.data.images import smart_size
 
 RAW = {f"{n // 2}_exterior_image_{1 + n % 2}_left": release.random_episode(n // 2) for n in range(300)}
 

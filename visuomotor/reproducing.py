@@ -1,12 +1,15 @@
 """What the comparisons of `visuomotor reproduce` share."""
 
 import dataclasses
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 from visuomotor import hosts
 from visuomotor.errors import UserError
 from visuomotor.files import cache_root, claimed, digest, local_cache, read_json, write_json
+from visuomotor.report.page import Section, write_page
+from visuomotor.report.table import Table
 from visuomotor.settings import validate
 from visuomotor.sim.recording import Recording
 from visuomotor.storage import is_remote, list_folder
@@ -33,13 +36,29 @@ def claim(folder: Path, fixed: dict[str, Any]) -> None:
     write_json(record, {"format_version": 1} | fixed)
 
 
-def recorded(name: str, recording: Recording) -> Path:
-    """Demonstrations, recorded once into the cache."""
+def begin_simulated(folder: Path, data: object, fixed: dict[str, Any]) -> None:
+    """`claim`, for a comparison that records its data and runs on one host."""
+    if data or hosts.group.count > 1:
+        raise UserError("This comparison records its own data, and runs on one host. Give no --data.")
+    claim(folder, fixed)
+
+
+def write_comparison(folder: Path, title: str, results: dict[str, Any], sections: Sequence[Section]) -> dict[str, Any]:
+    """results.json, comparison.json and report.html, which begins with the findings and the rows."""
+    write_json(folder / "comparison.json", results := {"format_version": 1} | results)
+    write_json(folder / "results.json", results["rows"])
+    table = Table.from_rows(results["rows"], results["headline_metrics"], results.get("shown_intervals"))
+    write_page(folder / "report.html", title, [Section("Summary", [*results["findings"], table]), *sections])
+    return results
+
+
+def recorded(name: str, recording: Recording, annotate: Callable[..., None] | None = None) -> Path:
+    """Demonstrations, recorded once into the cache. Those with annotations need a name of their own."""
     if hosts.group.count > 1 and is_remote(cache_root()):
         raise UserError("Hosts cannot share a recording through a bucket. Use one host, or set --config.episodes=0.")
     with claimed(path := local_cache() / "recordings" / digest(dataclasses.asdict(recording)) / name):
         if not list_folder(path)[1]:
             from visuomotor.sim.metaworld import record
 
-            record(path, recording)
+            record(path, recording, annotate)
     return path

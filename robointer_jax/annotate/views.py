@@ -9,8 +9,8 @@ import numpy as np
 from robointer_jax.annotate.background import Background
 from robointer_jax.annotate.project import Project
 from robointer_jax.annotation import TRACE_POINTS, Skill
+from robointer_jax.drawing import COLOURS
 from robointer_jax.masks import Masks
-from robointer_jax.overlay import COLOURS
 from robointer_jax.sheet import MAX_OBJECTS, MAX_TEXT, as_json
 from visuomotor.data import images
 from visuomotor.errors import Damaged

@@ -1,23 +1,13 @@
 """The three forms in which a question's coordinates are written."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
 
 from robointer_jax.annotation import Points
+from visuomotor.data.images import smart_size
 
 ORIGIN, LLAVA, SMART_RESIZE = FORMS = ("origin", "llava", "smart_resize")
-_UNIT, _FEWEST, _MOST = 28, 4, 1280  # A token's side in Qwen's models, and how many tokens an image may have.
-
-
-def smart_size(width: int, height: int) -> tuple[int, int]:
-    """The size at which Qwen's models see an image."""
-    units = [max(round(side / _UNIT), 1) for side in (width, height)]
-    if not _FEWEST <= math.prod(units) <= _MOST:
-        tokens, whole = (_MOST, math.floor) if math.prod(units) > _MOST else (_FEWEST, math.ceil)
-        units = [max(whole(side * math.sqrt(tokens / (width * height))), 1) for side in (width, height)]
-    return _UNIT * units[0], _UNIT * units[1]
 
 
 class Space(NamedTuple):

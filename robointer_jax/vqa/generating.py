@@ -30,7 +30,12 @@ class Asked(NamedTuple):
 
 def split_of(annotation: Annotation, val_fraction: float) -> str:
     """By a hash of the trajectory, so that its cameras agree, and no other episode moves it."""
-    return VAL if annotation.held_out or int(digest(annotation.trajectory)[:12], 16) < val_fraction * 16**12 else TRAIN
+    return VAL if place_of(annotation) < val_fraction else TRAIN
+
+
+def place_of(annotation: Annotation) -> float:
+    """It is held out under any larger fraction."""
+    return -1.0 if annotation.held_out else int(digest(annotation.trajectory)[:12], 16) / 16**12
 
 
 def ask(annotations: Annotations, settings: Asking, filmed: bool) -> Iterator[Asked]:

@@ -10,9 +10,10 @@ import pydantic
 from robointer_jax.annotation import Points
 from robointer_jax.formats.source import first_fault
 from robointer_jax.vqa import answers
-from robointer_jax.vqa.coordinates import FORMS, LLAVA, ORIGIN, SMART_RESIZE, smart_size
+from robointer_jax.vqa.coordinates import FORMS, LLAVA, ORIGIN, SMART_RESIZE
 from robointer_jax.vqa.tasks import GENERATION, PLANNING, TASKS, UNDERSTANDING, Task
 from robointer_jax.vqa.writer import DESCRIPTION, VERSION
+from visuomotor.data.images import smart_size
 from visuomotor.errors import UserError
 from visuomotor.files import read_json
 from visuomotor.storage import PathLike, any_path, list_files
@@ -44,6 +45,14 @@ class Item(NamedTuple):
     truth: str | Points  # Coordinates are in the original image's pixels.
     size: tuple[int, int] | None  # That image's width and height, for an answer of coordinates.
     pixels_per_unit: tuple[float, float]  # Of the form that the prompt and the answer are in.
+
+
+def has_split(folder: Path, split: str) -> bool:
+    return any((folder / group / "meta" / split).is_dir() for group in (GENERATION, UNDERSTANDING, PLANNING))
+
+
+def is_vqa(folder: Path) -> bool:
+    return has_split(folder, "train") or has_split(folder, "val")
 
 
 def read_vqa(path: PathLike, split: str = "val", form: str = ORIGIN) -> Iterator[Item]:

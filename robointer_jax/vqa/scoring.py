@@ -42,19 +42,22 @@ def score_vqa(items: Iterable[Item], given: Mapping[str, str]) -> dict[str, dict
 
 
 def score(item: Item, answer: str) -> dict[str, float]:
-    """Each point of a malformed answer is taken to be the image's diagonal away."""
-    said: Any = answers.parse(item.task, answer)
-    truth: Any = item.truth
-    kind, is_given = item.task.kind, said is not None
-    if isinstance(said, np.ndarray):
-        said = said * item.pixels_per_unit
+    said = answers.parse(item.task, answer)
+    return compare(
+        item.task.kind, said * item.pixels_per_unit if isinstance(said, np.ndarray) else said, item.truth, item.size
+    )
+
+
+def compare(kind: Kind, said: Any, truth: Any, size: tuple[int, int] | None) -> dict[str, float]:
+    """In pixels. Each point of an answer that is missing is taken to be the image's diagonal away."""
+    is_given = said is not None
     if kind == Kind.BOX:
         iou = (1.0 if np.array_equal(said, truth) else float(boxes.iou(said, truth))) if is_given else 0.0
         found = {"accuracy": float(iou > _ENOUGH_OVERLAP), "iou": iou}
     elif kind == Kind.POINTS:
-        found = {"rmse": metrics.points_rmse(said if is_given else truth + item.size, truth)}
+        found = {"rmse": metrics.points_rmse(said if is_given else truth + size, truth)}
     elif kind == Kind.TRACE:
-        found = {"dtw": metrics.dtw(said, truth) if is_given else len(truth) * math.hypot(*item.size or ())}
+        found = {"dtw": metrics.dtw(said, truth) if is_given else len(truth) * math.hypot(*size or ())}
     elif kind == Kind.TEXT:
         found = {"bleu": 100 * metrics.bleu(said, truth) if is_given else 0.0}
     else:

@@ -14,10 +14,11 @@ from robointer_jax.opening import Annotations
 from robointer_jax.outputs import claim_output, forget_receipts
 from robointer_jax.settings import Asking
 from robointer_jax.vqa import generating
-from robointer_jax.vqa.coordinates import FORMS, ORIGIN, Space, smart_size
+from robointer_jax.vqa.coordinates import FORMS, ORIGIN, Space
 from robointer_jax.vqa.pictures import Painter, Sitting, file_name
 from robointer_jax.vqa.question import Picture, Question
 from robointer_jax.vqa.tasks import GENERATION, PLANNING, TASKS, Kind, Task
+from visuomotor.data.images import smart_size
 from visuomotor.errors import UserError
 from visuomotor.files import write_json
 from visuomotor.progress import progress

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from terra_jax.baselines.config import CODES, CodebookConfig, UnivlaConfig, UnivlaNetworkConfig
-from terra_jax.export import new_folder, write_tokenizer
+from terra_jax.export import write_tokenizer
 from terra_jax.interface import Params
 from visuomotor.backbones import hub
 from visuomotor.backbones.dinov2_import import read_shape, write_from_torch_hub
@@ -23,7 +23,7 @@ _HEAD_WIDTH = 64
 def import_univla(checkpoint: PathLike, folder: PathLike) -> Path:
     """Converts a checkpoint of UniVLA's stage 2, with its DINOv2, into a new folder that `terra_jax.load` opens."""
     path, target = any_path(checkpoint), any_path(folder)
-    with new_folder(target) as draft, on_disk(path) as file, open_state_dict(file) as readers:
+    with hub.new_folder(target) as draft, on_disk(path) as file, open_state_dict(file) as readers:
         named = {name.removeprefix("lam."): read for name, read in readers.items()}
         if "lang_proj.weight" in named:
             raise UserError(f"{path} is UniVLA's stage 1, which has no task-centric codes. Give lam-stage-2.ckpt.")

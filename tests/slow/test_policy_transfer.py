@@ -9,7 +9,7 @@ from flax.traverse_util import flatten_dict
 from tests.helpers import POLICY, TINY_VLM, refusal, train, train_arguments, two_arms, write_lerobot, write_videos
 from tests.test_policy import assert_served_as_evaluated
 from visuomotor import UserError, load_policy, write_rlds
-from visuomotor.backbones.smolvlm_import import find_smolvlm, load_smolvlm
+from visuomotor.backbones.pretrained import find_vlm
 from visuomotor.train.metrics import read_metrics
 from visuomotor.train.run_folder import open_run
 
@@ -58,7 +58,10 @@ def test_lora_on_a_vlm_with_two_arm_chunks_and_a_continuous_tokenizer(arms, fini
     )
     run = train(arms, tmp_path / "run", **settings | {"batch_size": 8})
     assert json.loads((run / "vae" / "eval.json").read_text())["rows"]["decoded"]["latent_nmse"] < 1
-    (params, state), published = weights(run), flatten_dict(load_smolvlm(find_smolvlm("random"))[1], sep="/")
+    (params, state), published = (
+        weights(run),
+        {name: leaf[()] for name, leaf in flatten_dict(find_vlm("random").weights(), sep="/").items()},
+    )
     assert all(np.array_equal(x, published[name.removeprefix("backbone/vlm/")]) for name, x in state.items())
     assert all(np.abs(x).max() > 0 for name, x in params.items() if name.endswith("lora_up"))
     assert sorted(path.name for path in (run / "backbone").iterdir()) == ["config.json", "tokenizer.json"]

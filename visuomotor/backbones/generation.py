@@ -3,49 +3,67 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from visuomotor.backbones.vlm import Vlm
+from visuomotor.backbones.vlm import PADDING, Prompt, Vlm
 from visuomotor.nn.attention import masking
-from visuomotor.nn.transformer import Setting
+from visuomotor.nn.transformer import Memory, Setting
 
 if TYPE_CHECKING:
-    from jaxtyping import Array, Int
-
-    from visuomotor.backbones.vlm import Frames, Ids, Visible
+    from jaxtyping import Array, Bool, Int
 
 
-@functools.partial(jax.jit, static_argnames=("model", "stop", "most"))
-def generate(
-    model: Vlm, params: Any, ids: Ids, visible: Visible, frames: Frames, stop: int, most: int
-) -> Int[Array, "batch most"]:
+class Begun(NamedTuple):
+    """What a prompt leaves for its answer."""
+
+    token: Int[Array, " batch"]  # The answer's first.
+    position: Int[Array, " batch"]  # Of that token.
+    visible: Bool[Array, "batch slots"]
+    cache: list[Memory]  # Each [batch, heads, slots, dim].
+
+
+def generate(model: Vlm, params: Any, prompt: Prompt, stop: int, most: int) -> Int[Array, "batch most"]:
     """Prompts are padded on the left. From where a row's answer ends, it holds `stop`."""
-    (batch, prompt), variables = ids.shape, {"params": params}
+    return _extend(model, params, _begin(model, params, prompt, most), stop, most)
 
-    def begin(vlm: Vlm) -> tuple[Array, Any]:
-        trace = vlm.read(vlm.embed(ids, frames), visible)
-        return vlm.unembed(trace.final[:, -1]).argmax(-1), trace.memories
 
-    def extend(vlm: Vlm, count: Array, token: Array, cache: Any) -> tuple[Array, Any]:
-        written = jnp.broadcast_to(jnp.arange(most + 1) < count - 1, (batch, most + 1)).at[:, -1].set(True)
-        setting = Setting(masking(jnp.c_[visible, written])[:, None, None], visible.sum(1, keepdims=True) + count - 1)
-        trace = vlm.decoder.trace(vlm.embed(token[:, None], frames[:, :0]), setting, earlier=cache)
-        return vlm.unembed(trace.final[:, 0]).argmax(-1), trace.memories
+def _by_heads(cache: list[Memory]) -> list[Memory]:
+    """And back."""
+    return jax.tree.map(lambda x: x.swapaxes(1, 2), cache)
+
+
+@functools.partial(jax.jit, static_argnames=("model", "most"))
+def _begin(model: Vlm, params: Any, prompt: Prompt, most: int) -> Begun:
+    def begin(vlm: Vlm) -> Begun:
+        trace, room = vlm.trace(prompt, slice(-1, None)), [(0, 0), (0, most)]
+        cache = _by_heads(jax.tree.map(lambda x: jnp.pad(x, [*room, (0, 0), (0, 0)]), trace.memories))
+        token, position = vlm.logits(trace.final[:, 0]).argmax(-1), prompt.positions.max((1, 2)) + 1
+        return Begun(token, position, jnp.pad(prompt.ids != PADDING, room, constant_values=True), cache)
+
+    return model.apply({"params": params}, method=begin)  # type: ignore[return-value]
+
+
+@functools.partial(jax.jit, static_argnames=("model", "most"))
+def _extend(model: Vlm, params: Any, begun: Begun, stop: int, most: int) -> Int[Array, "batch most"]:
+    batch, slots = begun.visible.shape
+
+    def following(vlm: Vlm, count: Array, token: Array, cache: list[Memory]) -> tuple[Array, list[Memory]]:
+        slot = slots - most + count - 1
+        bias = masking(begun.visible & (jnp.arange(slots) <= slot))[:, None, None]
+        setting = Setting(bias, begun.position[:, None] + count - 1, slot=slot)
+        trace = vlm.decoder.trace(vlm.embed_words(token[:, None]), setting, earlier=_by_heads(cache))
+        return vlm.logits(trace.final[:, 0]).argmax(-1), _by_heads(trace.memories)
 
     def step(state: tuple[Array, Array, Any]) -> tuple[Array, Array, Any]:
         count, answer, cache = state
-        token, memories = model.apply(variables, count, last := answer[:, count - 1], cache, method=extend)
-        cache = jax.tree.map(lambda old, new: old.at[:, prompt + count - 1].set(new[:, 0]), cache, memories)
+        token, cache = model.apply({"params": params}, count, last := answer[:, count - 1], cache, method=following)
         return count + 1, answer.at[:, count].set(jnp.where(last == stop, stop, token)), cache
 
     def goes_on(state: tuple[Array, Array, Any]) -> Array:
         return (state[0] < most) & (state[1][:, state[0] - 1] != stop).any()
 
-    first, memories = model.apply(variables, method=begin)
-    cache = jax.tree.map(lambda x: jnp.pad(x, [(0, 0), (0, most), (0, 0), (0, 0)]), memories)
-    return jax.lax.while_loop(goes_on, step, (jnp.array(1), jnp.full((batch, most), stop).at[:, 0].set(first), cache))[
-        1
-    ]
+    answer = jnp.full((batch, most), stop).at[:, 0].set(begun.token)
+    return jax.lax.while_loop(goes_on, step, (jnp.array(1), answer, begun.cache))[1]

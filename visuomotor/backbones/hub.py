@@ -19,6 +19,7 @@ from visuomotor.files import digest, mirrored, read_json, staged, write_json
 from visuomotor.storage import any_path, copy_files, is_remote, list_folder
 
 RANDOM = "random"  # In place of a model's name: a tiny untrained one that needs no download.
+MISMATCH = "The weights in {} do not match its config.json"
 
 Take = Callable[..., np.ndarray]  # A tensor, by its name and its expected shape.
 Params = dict[str, Any]
@@ -100,11 +101,21 @@ def has_model(folder: Path) -> bool:
 
 def local_model(folder: Path, *extras: str) -> Path:
     """The folder itself, or its copy in the local cache."""
-    if not is_remote(folder):
-        return folder
+    return local_copy(folder, [*(file.name for file in model_files(folder)), *extras]) if is_remote(folder) else folder
+
+
+def local_copy(folder: Path, names: Sequence[str]) -> Path:
+    """The folder itself, or one in the local cache that has these files of it."""
     files = list_folder(folder)[0]
-    copies = [mirrored(file, files) for file in [*model_files(folder), *(folder / name for name in extras)]]
-    return copies[0].parent
+    return next(iter([mirrored(folder / name, files).parent for name in names]), folder)
+
+
+@contextlib.contextmanager
+def new_folder(target: Path) -> Iterator[Path]:
+    if target.is_file() or any(list_folder(target, hidden=True)):
+        raise UserError(f"{target} is not empty. Choose a new folder.")
+    with staged(target, last="config.json") as draft:
+        yield draft
 
 
 def write_model(folder: Path, config: Mapping[str, Any], tensors: Mapping[str, np.ndarray]) -> None:
@@ -167,13 +178,18 @@ class Tensors:
 @contextlib.contextmanager
 def open_tensors(folder: Path) -> Iterator[Tensors]:
     """Checked on exit."""
-    with contextlib.ExitStack() as stack:
-        readers: dict[str, Callable[[], np.ndarray]] = {}
-        for path in model_files(folder)[1:]:
-            try:
-                file = stack.enter_context(safetensors.safe_open(path, "numpy"))
-            except safetensors.SafetensorError as error:
-                raise UserError(f"{path} is damaged ({error}). Download it again.") from error
-            readers |= {name: functools.partial(file.get_tensor, name) for name in file.keys()}  # noqa: SIM118
-        yield (tensors := Tensors(readers, f"The weights in {folder} do not match its config.json"))
+    readers = {name: functools.partial(file.get_tensor, name) for name, file in tensor_files(folder).items()}
+    yield (tensors := Tensors(readers, MISMATCH.format(folder)))
     tensors.require_exact()
+
+
+def tensor_files(folder: Path) -> dict[str, Any]:
+    """The mapped file that holds each tensor."""
+    files = {}
+    for path in model_files(folder)[1:]:
+        try:
+            file = safetensors.safe_open(path, "numpy")
+        except safetensors.SafetensorError as error:
+            raise UserError(f"{path} is damaged ({error}). Download it again.") from error
+        files |= dict.fromkeys(file.keys(), file)
+    return files

@@ -1,9 +1,10 @@
-"""The one vision transformer, at any input size: DINOv2, with or without registers, and SigLIP are shapes of it."""
+"""The one vision transformer, at any input size. DINOv2, SigLIP and Qwen2.5-VL's tower are shapes of it."""
 
 from __future__ import annotations
 
 import dataclasses
-from typing import TYPE_CHECKING, Literal
+import itertools
+from typing import TYPE_CHECKING, Any, Literal
 
 import chex
 import flax.linen as nn
@@ -11,11 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from visuomotor.config import ComputeConfig
+from visuomotor.nn.attention import masking
 from visuomotor.nn.layers import Dense
-from visuomotor.nn.transformer import BlockShape, Transformer
+from visuomotor.nn.transformer import BlockShape, Setting, Transformer
 
 if TYPE_CHECKING:
-    from jaxtyping import Array, Float, UInt8
+    from jaxtyping import Array, Float, Int, UInt8
+
+    Extents = Int[Array, "batch 2"]  # Rows and columns of patches.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,11 +29,22 @@ class TowerShape:
     block: BlockShape
     registers: int = 0
     patch: int = 14
-    positions: int = 37  # Side of the learned grid of position embeddings.
+    side: int = 0  # In pixels, of the images that it was made for, where a family needs it.
+    positions: int = 37  # Side of the learned grid of position embeddings. Without one, positions are rotary.
     resampling: Literal["bicubic", "antialiased", "nearest"] = "bicubic"  # Of that grid, as in the model's training.
     class_token: bool = True
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
+    final_norm: bool = True  # Otherwise its weights are kept and not used.
+    repeats: int = 1  # How many frames a patch spans. An image is repeated to fill them.
+    window: int = 0  # Side of the squares of patches within which a layer attends, unless it is among `whole_layers`.
+    whole_layers: tuple[int, ...] = ()
+
+    @property
+    def stages(self) -> list[tuple[bool, list[int]]]:
+        """Runs of layers that attend alike: whether in windows, and their numbers."""
+        runs = itertools.groupby(range(self.layers), lambda layer: layer not in self.whole_layers)
+        return [(is_windowed, list(layers)) for is_windowed, layers in runs]
 
     @property
     def prefix(self) -> int:
@@ -49,14 +64,20 @@ class VisionTower(nn.Module):
 
     @nn.compact
     def __call__(
-        self, pixels: Float[Array, "batch height width 3"], outputs: slice = slice(None)
+        self, pixels: Float[Array, "batch height width 3"], outputs: slice = slice(None), extents: Extents | None = None
     ) -> Float[Array, "batch tokens channels"]:
-        """Any class token and registers, then the patches row by row. Pixels past the last whole patch are unused."""
+        """Any class token and registers, then the patches row by row. Pixels past the last whole patch are unused.
+
+        A tower with rotary positions takes images of several sizes, each at the top left with its `extents`.
+        """
         chex.assert_shape(pixels, (None, None, None, 3))
         shape, patch, batch = self.shape, self.shape.patch, len(pixels)
         rows, columns = pixels.shape[1] // patch, pixels.shape[2] // patch
         patches = pixels[:, : rows * patch, : columns * patch].reshape(batch, rows, patch, columns, patch * 3)
         patches = patches.swapaxes(2, 3).reshape(batch, rows * columns, -1)
+        if not shape.positions:
+            x = Dense(shape.width, self.dtype, use_bias=False, name="patches")(jnp.tile(patches, shape.repeats))
+            return self._rotary(x, rows, columns, extents)
 
         init = nn.initializers.normal(0.02)
         prefix = (
@@ -69,16 +90,38 @@ class VisionTower(nn.Module):
 
         x = Dense(shape.width, self.dtype, name="patches")(patches) + grid.reshape(rows * columns, -1)
         x = jnp.concatenate([jnp.broadcast_to(prefix, (batch, *prefix.shape)), x], axis=1)
-        return Transformer(shape.layers, shape.block, self.dtype, self.compute, name="encoder")(x, outputs)
+        encoder = Transformer(shape.layers, shape.block, self.dtype, self.compute, name="encoder")
+        trace = encoder.trace(x, Setting(), outputs)
+        return trace.final if shape.final_norm else trace.states[-1]
 
-    def patch_states(self, frames: UInt8[Array, "batch size size 3"]) -> Float[Array, "batch patches channels"]:
+    def _rotary(self, x: Float[Array, "batch patches channels"], rows: int, columns: int, extents: Any) -> Array:
+        shape, places = self.shape, np.indices((rows, columns)).reshape(2, -1).T[None]
+        bias = masking((places < extents[:, None]).all(-1))[:, None, None]
+        for number, (is_windowed, layers) in enumerate(shape.stages):
+            setting = Setting(
+                bias, jnp.array(places), windows=windows(rows, columns, shape.window) if is_windowed else None
+            )
+            stage = Transformer(len(layers), shape.block, self.dtype, self.compute, False, name=f"stage_{number}")
+            x = stage.trace(x, setting).final
+        return shape.block.norm("norm")(x)
+
+    def patch_states(
+        self, frames: UInt8[Array, "batch height width 3"], extents: Extents | None = None
+    ) -> Float[Array, "batch patches channels"]:
         pixels = (frames / 255 - jnp.array(self.shape.mean)) / jnp.array(self.shape.std)
-        return self(pixels, slice(self.shape.prefix, None))
+        return self(pixels, slice(self.shape.prefix, None), extents)
 
     def pooled(self, frames: UInt8[Array, "batch size size 3"], grid: int) -> Float[Array, "batch cells channels"]:
         """Patch features averaged over grid x grid cells."""
         side = pooling_weights(frames.shape[1] // self.shape.patch, grid)
         return jnp.einsum("sp,bpc->bsc", np.kron(side, side), self.patch_states(frames), precision="highest")
+
+
+def windows(rows: int, columns: int, side: int) -> Int[np.ndarray, "windows side*side"]:
+    """The patches of each square, from the top left, with -1 for what lies past an edge."""
+    grid = np.arange(rows * columns).reshape(rows, columns)
+    grid = np.pad(grid, [(0, -rows % side), (0, -columns % side)], constant_values=-1)
+    return grid.reshape(len(grid) // side, side, -1, side).swapaxes(1, 2).reshape(-1, side**2)
 
 
 def bicubic_weights(source: int, target: int, antialias: bool) -> Float[np.ndarray, "target source"]:

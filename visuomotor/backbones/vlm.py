@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -11,15 +11,19 @@ import jax.numpy as jnp
 from visuomotor.backbones.tower import TowerShape, VisionTower
 from visuomotor.config import ComputeConfig
 from visuomotor.nn.attention import masking
-from visuomotor.nn.layers import Dense
+from visuomotor.nn.layers import Dense, gelu
+from visuomotor.nn.precision import matmul
 from visuomotor.nn.transformer import BlockShape, Setting, Trace, Transformer
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float, Int, UInt8
 
     Ids = Int[Array, "batch tokens"]
-    Visible = Bool[Array, "batch tokens"]
-    Frames = UInt8[Array, "batch images size size 3"]
+    Tokens = Float[Array, "batch tokens width"]
+    Patches = Float[Array, "batch tiles rows columns channels"]
+
+PADDING = -1  # Among `ids`.
+WORD, NEWLINE = -1, -2  # Among `sources`.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,11 +35,33 @@ class VlmShape:
     width: int
     layers: int
     block: BlockShape
+    context: int  # The most tokens that it was made for.
+    connector_width: int = 0  # Of the hidden layer between the tower and the decoder. Without one, that is linear.
+    newline: bool = False  # Whether a learned token ends each row of an image.
+    tied: bool = False  # Whether the words' embeddings also give the logits.
 
     @property
     def token_side(self) -> int:
         """In pixels."""
         return self.tower.patch * self.merge
+
+
+class Prompt(NamedTuple):
+    """A batch of texts with their images, each cut into tiles. A tile lies at the top left of its array."""
+
+    ids: Ids
+    sources: Ids  # Which of its row's image tokens stands here, counted over whole arrays; or WORD or NEWLINE.
+    positions: Int[Array, "batch tokens axes"]
+    tiles: UInt8[Array, "batch tiles height width 3"]
+    extents: Int[Array, "batch tiles 2"]  # Each tile's rows and columns of patches.
+
+    @classmethod
+    def in_order(cls, ids: Ids, frames: Array, shape: VlmShape) -> Prompt:
+        """For a model whose image tokens are those of whole frames, one after another."""
+        is_image, extent = ids == shape.image_token, jnp.array(frames.shape[2:4]) // shape.tower.patch
+        positions = (ids != PADDING).cumsum(1)[..., None] - 1
+        sources = jnp.where(is_image, is_image.cumsum(1) - 1, WORD)
+        return cls(ids, sources, positions, frames, jnp.broadcast_to(extent, (*frames.shape[:2], 2)))
 
 
 class Vlm(nn.Module):
@@ -46,28 +72,51 @@ class Vlm(nn.Module):
     def setup(self) -> None:
         shape = self.shape
         self.tower = VisionTower(shape.tower, self.dtype, self.compute)
-        self.connector = Dense(shape.width, self.dtype, use_bias=False)
+        self.connector_in = Dense(shape.connector_width, self.dtype)
+        self.connector = Dense(shape.width, self.dtype, use_bias=bool(shape.connector_width))
         self.words = self.param("words", nn.initializers.normal(), (shape.vocabulary, shape.width))
+        self.newline = self.param("newline", nn.initializers.normal(), (shape.width,)) if shape.newline else 0.0
         self.decoder = Transformer(shape.layers, shape.block, self.dtype, self.compute)
         self.unembed = Dense(shape.vocabulary, self.dtype, use_bias=False)
 
-    def __call__(self, ids: Ids, visible: Visible, frames: Frames) -> Float[Array, "batch tokens vocabulary"]:
+    def __call__(self, prompt: Prompt, outputs: slice = slice(None)) -> Float[Array, "batch outputs vocabulary"]:
         """The logits of each token's successor."""
-        return self.unembed(self.read(self.embed(ids, frames), visible).final)
+        return self.logits(self.trace(prompt, outputs).final)
 
-    def embed(self, ids: Ids, frames: Frames) -> Float[Array, "batch tokens width"]:
-        """Each row's image tokens take the tokens of its frames, in order."""
-        x, shape = jnp.asarray(self.words)[ids], self.shape
-        if not frames.shape[1]:
+    def trace(self, prompt: Prompt, outputs: slice = slice(None), patches: Patches | None = None) -> Trace:
+        """`patches` is what `see` makes of the prompt, if that is at hand."""
+        return self.read(self.embed(prompt, patches), prompt.ids != PADDING, prompt.positions, outputs)
+
+    def see(self, tiles: UInt8[Array, "batch tiles height width 3"], extents: Int[Array, "batch tiles 2"]) -> Patches:
+        patches = self.tower.patch_states(tiles.reshape(-1, *tiles.shape[2:]), extents.reshape(-1, 2))
+        return patches.reshape(*tiles.shape[:2], tiles.shape[2] // self.shape.tower.patch, -1, patches.shape[-1])
+
+    def embed(self, prompt: Prompt, patches: Patches | None = None) -> Tokens:
+        x, merge, sources = self.embed_words(prompt.ids), self.shape.merge, prompt.sources[..., None]
+        if not prompt.extents.shape[1]:
             return x
-        side, merge = frames.shape[2] // shape.token_side, shape.merge
-        patches = self.tower.patch_states(frames.reshape(-1, *frames.shape[2:]))
-        squares = patches.reshape(-1, side, merge, side, merge * shape.tower.width).swapaxes(2, 3)
-        seen = self.connector(squares.reshape(len(ids), -1, merge**2 * shape.tower.width))
-        is_image = (ids == shape.image_token)[..., None]
-        return jnp.where(is_image, jnp.take_along_axis(seen, is_image.cumsum(1) - 1, axis=1, mode="clip"), x)
+        patches = self.see(prompt.tiles, prompt.extents) if patches is None else patches
+        columns, channels = patches.shape[3:]
+        squares = patches.reshape(-1, merge, columns // merge, merge * channels).swapaxes(1, 2)
+        seen: Any = squares.reshape(len(x), -1, merge**2 * channels)
+        seen = self.connector(gelu(self.connector_in(seen)) if self.shape.connector_width else seen)
+        x = jnp.where(sources == NEWLINE, self.newline, x)
+        return jnp.where(sources >= 0, jnp.take_along_axis(seen, sources, axis=1, mode="clip"), x)
 
-    def read(self, x: Float[Array, "batch tokens width"], visible: Visible) -> Trace:
+    def embed_words(self, ids: Ids) -> Tokens:
+        return jnp.asarray(self.words)[ids.clip(0)].astype(jnp.float32)
+
+    def read(
+        self,
+        x: Tokens,
+        visible: Bool[Array, "batch tokens"],
+        positions: Array | None = None,
+        outputs: slice = slice(None),
+    ) -> Trace:
         """Hidden tokens, wherever they lie, take up no position."""
         bias = masking(jnp.tri(x.shape[1], dtype=bool) & visible[:, None, None])
-        return self.decoder.trace(x, Setting(bias, visible.cumsum(1) - 1))
+        return self.decoder.trace(x, Setting(bias, visible.cumsum(1) - 1 if positions is None else positions), outputs)
+
+    def logits(self, states: Float[Array, "... width"]) -> Float[Array, "... vocabulary"]:
+        logits = matmul(states, self.words.T, self.dtype) if self.shape.tied else self.unembed(states)
+        return logits.astype(jnp.float32)

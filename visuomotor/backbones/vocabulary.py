@@ -27,10 +27,11 @@ def read_vocabulary(folder: Path) -> tokenizers.Tokenizer:
         raise UserError(f"{folder / VOCABULARY} is missing or damaged ({error}). Restore it.") from error
 
 
-def write_byte_vocabulary(folder: Path, special: Sequence[str] = ()) -> None:
+def write_byte_vocabulary(folder: Path, special: Sequence[str] = (), leading_space: bool = True) -> None:
     """For untrained models: the 256 bytes, then the special tokens."""
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     vocabulary = tokenizers.Tokenizer(tokenizers.models.BPE({byte: n for n, byte in enumerate(alphabet)}, []))
-    vocabulary.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel()
+    vocabulary.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=leading_space)
+    vocabulary.decoder = tokenizers.decoders.ByteLevel()
     vocabulary.add_special_tokens(list(special))
     write_text(folder / VOCABULARY, vocabulary.to_str())

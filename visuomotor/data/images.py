@@ -1,15 +1,20 @@
 """Pixels: decoding, the one resize that training and inference share, and augmentation."""
 
+import contextlib
+import math
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import cv2
 import numpy as np
+import PIL.Image
+import PIL.ImageOps
 import simplejpeg
 from jaxtyping import UInt8
 
-from visuomotor.errors import Damaged
+from visuomotor.errors import Damaged, UserError
 
 MAX_SIDE = 8192
 # Stored with runs and columns. Any change to what `resize` returns needs a new name.
@@ -36,6 +41,25 @@ def decode(data: bytes, shrink_to: int = 0) -> Image:
         if image is not None:
             return swap_red_and_blue(image)
     raise ValueError("it is not a valid JPEG or PNG")
+
+
+@contextlib.contextmanager
+def opened_image(path: Path) -> Iterator[PIL.Image.Image]:
+    try:
+        with path.open("rb") as file, PIL.Image.open(file, formats=("JPEG", "PNG", "WEBP", "BMP")) as image:
+            check_size(*image.size)
+            yield image
+    except (OSError, ValueError, SyntaxError, PIL.Image.DecompressionBombError) as error:
+        cause = "it does not exist" if isinstance(error, FileNotFoundError) else error
+        raise UserError(
+            f"{path} cannot be read as a JPEG, PNG, WebP or BMP ({cause}). Unpack or restore it."
+        ) from error
+
+
+def read_image(path: Path) -> Image:
+    """A picture's file, turned as its camera noted."""
+    with opened_image(path) as image:
+        return np.asarray(PIL.ImageOps.exif_transpose(image).convert("RGB"))
 
 
 def verify(frames: Iterable[bytes], camera: str) -> None:
@@ -70,6 +94,18 @@ def resize(image: Image, size: int, out: Image | None = None) -> Image:
     while (halved := (max(size, image.shape[1] // 2), max(size, image.shape[0] // 2))) != (size, size):
         image = cv2.resize(image, halved, interpolation=cv2.INTER_LINEAR)
     return cv2.resize(image, (size, size), out, interpolation=cv2.INTER_LINEAR)
+
+
+def smart_size(first: int, second: int, unit: int = 28, fewest: int = 4, most: int = 1280) -> tuple[int, int]:
+    """The sides at which Qwen's models see an image: from `fewest` to `most` whole tokens, each `unit` on a side."""
+    units = [max(round(side / unit), 1) for side in (first, second)]
+    if math.prod(units) > most:
+        units = [
+            max(math.floor(side / math.sqrt(first * second / (most * unit**2)) / unit), 1) for side in (first, second)
+        ]
+    elif math.prod(units) < fewest:
+        units = [math.ceil(side * math.sqrt(fewest * unit**2 / (first * second)) / unit) for side in (first, second)]
+    return unit * units[0], unit * units[1]
 
 
 class Augmentation(NamedTuple):

@@ -80,9 +80,13 @@ def _leave_out(candidate: Candidate, fault: str) -> None:
     log.warning(f"{fault} It is left out.")
 
 
+def listed(paths: Paths) -> Sequence[PathLike]:
+    return [paths] if isinstance(paths, str | os.PathLike) else paths
+
+
 def find_candidates(paths: Paths, config: DataConfig) -> list[Candidate]:
     candidates: dict[str, Candidate] = {}
-    for found in map(find_datasets, [paths] if isinstance(paths, str | os.PathLike) else paths):
+    for found in map(find_datasets, listed(paths)):
         for one in found:
             name = re.sub(r"[^\w-]", "_", one.name)
             while name in candidates:

@@ -8,16 +8,18 @@ from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from visuomotor.nn import placement
 from visuomotor.nn.precision import matmul
 
 if TYPE_CHECKING:
-    from jaxtyping import Array, Bool, Float
+    from jaxtyping import Array, Bool, Float, Int
 
     Queries = Float[Array, "batch queries heads dim"]
     Keys = Float[Array, "batch keys heads dim"]
     Bias = Float[Array, "#batch #heads #queries keys"]
+    Windows = Int[np.ndarray, "windows size"]  # Each one's tokens, and -1 where it has no more.
 
 # With fewer keys than this the scores are small, and a fused kernel has little to save.
 _FEWEST_KEYS = {"cuda": 128, "tpu": 512}
@@ -33,24 +35,34 @@ def attend(
     query: Queries, key: Keys, value: Keys, dtype: str, kernel: str = "auto", bias: Bias | None = None
 ) -> Queries:
     """Scaled dot-product attention, with a float32 softmax. Fused kernels need bfloat16, an accelerator and no bias."""
-    if (group := query.shape[2] // key.shape[2]) > 1:  # Neighbouring heads share their keys.
-        key, value = (jnp.repeat(x, group, axis=2) for x in (key, value))
-    platform, dim = placement.platform(), query.shape[-1]
+    platform, (batch, queries, heads, dim) = placement.platform(), query.shape
     is_wanted = kernel == "fused" or (kernel == "auto" and key.shape[1] >= _FEWEST_KEYS.get(platform, 0))
     if is_wanted and dtype == "bfloat16" and bias is None:
-        operands = [x.astype(jnp.bfloat16) for x in (query, key, value)]
+        operands = [jnp.repeat(x, heads // x.shape[2], axis=2).astype(jnp.bfloat16) for x in (query, key, value)]
         if platform == "tpu":
             return _on_each_device(splash, *operands)
         if platform == "cuda" and dim % 8 == 0 and dim <= 128 and _has_cudnn_attention():
             return jax.nn.dot_product_attention(*operands, implementation="cudnn")
-    query = query.transpose(0, 2, 1, 3) * dim**-0.5
-    logits = matmul(query, key.transpose(0, 2, 3, 1), dtype, wide=True)
+    grouped = batch, key.shape[2], -1  # Neighbouring heads that share their keys go through one product.
+    query = query.transpose(0, 2, 1, 3).reshape(*grouped, dim) * dim**-0.5
+    logits = matmul(query, key.transpose(0, 2, 3, 1), dtype, wide=True).reshape(batch, heads, queries, -1)
     if bias is not None:
         logits += bias
     weights = jnp.exp(logits - jax.lax.stop_gradient(logits.max(-1, keepdims=True)))
     # Dividing afterwards saves a pass over the weights, the largest array here.
-    mixed = matmul(weights, value.transpose(0, 2, 1, 3), dtype) / weights.sum(-1, keepdims=True)
-    return mixed.transpose(0, 2, 1, 3)
+    mixed = matmul(weights.reshape(*grouped, key.shape[1]), value.transpose(0, 2, 1, 3), dtype)
+    return (mixed.reshape(batch, heads, queries, -1) / weights.sum(-1, keepdims=True)).transpose(0, 2, 1, 3)
+
+
+def in_windows(
+    attention: Callable[..., Queries], windows: Windows, query: Queries, key: Keys, value: Keys, bias: Bias
+) -> Queries:
+    """Tokens attend within their window alone. `bias` has one value for each key."""
+    batch, size = len(query), windows.shape[1]
+    operands = (x[:, windows].reshape(-1, size, *x.shape[2:]) for x in (query, key, value))
+    bias = (bias[:, 0, 0, windows] + masking(jnp.asarray(windows >= 0))).reshape(-1, 1, 1, size)
+    places = np.argsort(windows, axis=None)[-query.shape[1] :]
+    return attention(*operands, bias=bias).reshape(batch, -1, *query.shape[2:])[:, places]
 
 
 def _has_cudnn_attention() -> bool:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from visuomotor.nn import lora
 from visuomotor.nn.precision import matmul
@@ -43,11 +44,22 @@ def sinusoids(angles: Float[Array, "... half"]) -> Float[Array, "... 2*half"]:
 
 
 def rotated(
-    x: Float[Array, "batch tokens heads dim"], positions: Int[Array, "#batch tokens"], base: float
+    x: Float[Array, "batch tokens heads dim"],
+    positions: Int[Array, "#batch tokens *axes"],
+    base: float,
+    sections: tuple[int, ...] = (),
+    axial: bool = False,
 ) -> Float[Array, "batch tokens heads dim"]:
-    """Rotary positions (Su et al. 2021). Channel i turns with channel i + dim / 2, as in transformers."""
+    """Rotary positions (Su et al. 2021). Channel i turns with channel i + dim / 2, as in transformers.
+
+    With `sections`, each axis of the positions turns that many pairs. If `axial`, each has all the frequencies.
+    """
     first, second = jnp.split(x, 2, axis=-1)
-    angles = positions[..., None, None] * base ** -jnp.linspace(0, 1, first.shape[-1], endpoint=False)
+    ladders = [jnp.linspace(0, 1, size, endpoint=False) for size in (sections if axial else first.shape[-1:])]
+    places = positions[..., None] if positions.ndim == 2 else positions
+    if sections and places.shape[-1] > 1:
+        places = places[..., np.arange(len(sections)).repeat(sections)]
+    angles = places[:, :, None] * base ** -jnp.concatenate(ladders)
     sin, cos = jnp.sin(angles), jnp.cos(angles)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
 

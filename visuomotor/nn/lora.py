@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import jax
@@ -24,6 +25,15 @@ def adapters(key: PRNGKeyArray, leaves: Leaves, rank: int) -> Leaves:
         factors[*layer, DOWN] = draws[taken : (taken := taken + inputs)] * inputs**-0.5
         factors[*layer, UP] = jnp.zeros((rank, features))
     return factors
+
+
+def divided(
+    key: PRNGKeyArray, pretrained: Leaves, is_tuned: Callable[[tuple[str, ...]], bool], tuning: str, rank: int
+) -> tuple[Leaves, Leaves]:
+    """What trains and what is fixed, under the tuning `frozen`, `lora` or `full`."""
+    tuned = {path: leaf for path, leaf in pretrained.items() if tuning != "frozen" and is_tuned(path)}
+    trained = adapters(key, tuned, rank) if tuning == "lora" else tuned
+    return trained, {path: leaf for path, leaf in pretrained.items() if path not in trained}
 
 
 def merged(leaves: Leaves) -> Leaves:

@@ -14,14 +14,14 @@ import jax
 import jax.numpy as jnp
 
 from visuomotor.config import ComputeConfig
-from visuomotor.nn.attention import attend, masking
+from visuomotor.nn.attention import attend, in_windows, masking
 from visuomotor.nn.layers import ACTIVATIONS, Dense, layer_norm, rotated
 from visuomotor.nn.placement import BATCH, TENSOR, split
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float, Int
 
-    from visuomotor.nn.attention import Bias, Keys
+    from visuomotor.nn.attention import Bias, Keys, Windows
 
     Tokens = Float[Array, "batch tokens width"]
     Outputs = Float[Array, "batch outputs width"]
@@ -39,6 +39,8 @@ class BlockShape:
     head_dim: int = 0  # By default the heads share out the width.
     key_heads: int = 0  # By default each head has its own keys and values.
     rotary_base: float = 0.0
+    rotary_sections: tuple[int, ...] = ()  # For positions on several axes.
+    rotary_axial: bool = False
     qkv_bias: bool = True
     bias: bool = True  # In the other dense layers.
     # With several, consecutive rows of the batch are a clip's frames, and a token also attends to its earlier selves.
@@ -52,8 +54,12 @@ class Setting(NamedTuple):
     """What all layers share, besides their input."""
 
     bias: Bias | None = None
-    positions: Int[Array, "#batch tokens"] | None = None  # For a shape with a `rotary_base`.
+    positions: Int[Array, "#batch tokens *axes"] | None = None  # For a shape with a `rotary_base`.
     condition: Float[Array, "batch width"] | None = None  # Sets each norm's scale and shift, and gates each update.
+    windows: Windows | None = None
+    slot: Int[Array, ""] | None = (
+        None  # Where among the `earlier` keys these tokens' own are written, if not after them.
+    )
 
 
 class Memory(NamedTuple):
@@ -78,6 +84,12 @@ def _normed(shape: BlockShape, name: str, x: Tokens, condition: Array | None) ->
     return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + shape.epsilon) * (1 + scale) + shift, gate
 
 
+def _written(slot: Array, kept: Keys, new: Keys) -> Keys:
+    """By heads, in which order a cache is kept, so that it is never copied."""
+    by_heads = kept.swapaxes(1, 2), new.swapaxes(1, 2).astype(kept.dtype)
+    return jax.lax.dynamic_update_slice_in_dim(*by_heads, slot, axis=2).swapaxes(1, 2)
+
+
 class Block(nn.Module):
     shape: BlockShape
     dtype: str
@@ -87,7 +99,7 @@ class Block(nn.Module):
     def __call__(self, x: Tokens, outputs: slice, setting: Setting, earlier: Memory | None) -> tuple[Outputs, Memory]:
         """Every token is attended to, after any `earlier` ones, but only those in `outputs` are computed."""
         shape, width, x = self.shape, x.shape[-1], split(x, BATCH)
-        bias, positions, condition = setting
+        bias, positions, condition, windows, slot = setting
 
         def dense(name: str, features: int, inputs: Array, use_bias: bool = shape.bias) -> Array:
             return Dense(features, self.dtype, use_bias=use_bias, name=name)(inputs)
@@ -97,7 +109,10 @@ class Block(nn.Module):
             return split(y.reshape(*inputs.shape[:2], count, -1), BATCH, None, TENSOR)
 
         def mixed(name: str, query: Array, memory: Memory, bias: Bias | None) -> Array:
-            y = attend(query, *memory, self.dtype, self.attention, bias)
+            attention = functools.partial(attend, dtype=self.dtype, kernel=self.attention)
+            y = (attention if windows is None else functools.partial(in_windows, attention, windows))(
+                query, *memory, bias=bias
+            )
             return dense(name, width, y.reshape(*query.shape[:2], -1))
 
         def scaled(name: str, update: Array) -> Array:
@@ -106,10 +121,13 @@ class Block(nn.Module):
         (y, gate), x = _normed(shape, "attention_norm", x, condition), x[:, outputs]
         query, key = heads("query", y[:, outputs], shape.heads), heads("key", y)
         if shape.rotary_base and positions is not None:
-            query = rotated(query, positions[:, outputs], shape.rotary_base)
-            key = rotated(key, positions, shape.rotary_base)
+            rotary = shape.rotary_base, shape.rotary_sections, shape.rotary_axial
+            query, key = rotated(query, positions[:, outputs], *rotary), rotated(key, positions, *rotary)
         own = Memory(key, heads("value", y))
-        memory = jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), earlier, own) if earlier else own
+        if slot is None:
+            memory = jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), earlier, own) if earlier else own
+        else:
+            memory = own = jax.tree.map(functools.partial(_written, slot), earlier, own)
         bias = bias[:, :, outputs] if bias is not None and bias.shape[2] > 1 else bias
         x += gate * scaled("attention_scale", mixed("out", query, memory, bias))
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import flax.linen as nn
 import jax.numpy as jnp
 
-from visuomotor.backbones.vlm import Vlm, VlmShape
+from visuomotor.backbones.vlm import PADDING, Prompt, Vlm, VlmShape
 from visuomotor.config import ComputeConfig
 from visuomotor.nn.attention import masking
 from visuomotor.nn.layers import Dense
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 # `cameras` [batch, cameras, ...], `filmed` [batch, cameras], `text` [batch, tokens or words], `state` [batch, state],
 # and the action dimensions that the robot has, `dimensions` [batch, action].
 Observation = dict[str, Any]
-PADDING = -1  # Among a prompt's tokens.
 
 
 class Reading(NamedTuple):
@@ -63,7 +62,8 @@ class VlmBackbone(nn.Module):
         vlm, ids = Vlm(self.shape, self.dtype, self.compute, name="vlm"), observation["text"]
         # An absent camera has no image tokens, so its frame goes last.
         order = jnp.argsort(~observation["filmed"], axis=1)[..., None, None, None]
-        words = vlm.embed(ids.clip(0), jnp.take_along_axis(observation["cameras"], order, axis=1))
+        frames = jnp.take_along_axis(observation["cameras"], order, axis=1)
+        words = vlm.embed(Prompt.in_order(ids, frames, self.shape))
         state = observation["state"]
         x, visible = _followed(
             self, words, ids != PADDING, state[:, : None if self.takes_state else 0], self.queries, 0.1

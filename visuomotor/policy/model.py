@@ -12,6 +12,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from visuomotor.backbones.vlm import VlmShape
 from visuomotor.nn import flow, lora
 from visuomotor.nn.precision import resolve_dtype
+from visuomotor.nn.trees import joined
 from visuomotor.policy.backbones import FeatureBackbone, Observation, Reading, VlmBackbone
 from visuomotor.policy.config import BackboneConfig, PolicyConfig, Sizes
 from visuomotor.policy.heads import FlowExpert, RegressionHead
@@ -24,11 +25,6 @@ if TYPE_CHECKING:
     from visuomotor.policy.heads import Values
 
 PRETRAINED = ("backbone", "vlm")
-
-
-def joined(*trees: Params) -> Params:
-    """Later trees' leaves replace earlier ones'."""
-    return unflatten_dict({path: leaf for tree in trees for path, leaf in flatten_dict(tree).items()})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,19 +78,14 @@ class PolicyModel:
         if not self.has_vlm:
             scaling = {"mean": jnp.zeros(sizes.frame), "spread": jnp.ones(sizes.frame[-1])}
             variables[CONSTANTS] = {f"camera_{n}": scaling for n in range(sizes.cameras)}
-        leaves = {
-            path: jnp.zeros_like(x) if path[:2] == PRETRAINED else x for path, x in flatten_dict(variables).items()
-        }
-        tuned = {path: x for path, x in leaves.items() if path[:2] == PRETRAINED and self._is_tuned(path[2])}
-        fixed = {path: x for path, x in leaves.items() if CONSTANTS in path or path[:2] == PRETRAINED}
-        if self.tuning.tuning == "full":
-            fixed = {path: x for path, x in fixed.items() if path not in tuned}
-        elif self.tuning.tuning == "lora":
-            leaves |= lora.adapters(keys[3], tuned, self.tuning.lora_rank)
-        return unflatten_dict({path: x for path, x in leaves.items() if path not in fixed}), unflatten_dict(fixed)
+        leaves = flatten_dict(variables)
+        loaded = {path: jnp.zeros_like(leaves.pop(path)) for path in list(leaves) if path[:2] == PRETRAINED}
+        trained, fixed = lora.divided(keys[3], loaded, self._is_tuned, self.tuning.tuning, self.tuning.lora_rank)
+        fixed |= {path: leaves.pop(path) for path in list(leaves) if CONSTANTS in path}
+        return unflatten_dict(leaves | trained), unflatten_dict(fixed)
 
-    def _is_tuned(self, part: str) -> bool:
-        return part != "tower" or self.tuning.tune_vision
+    def _is_tuned(self, path: tuple[str, ...]) -> bool:
+        return "tower" not in path or self.tuning.tune_vision
 
     def count(self, batch: Batch) -> int:
         return len(batch["actions"])

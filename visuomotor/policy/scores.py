@@ -40,7 +40,7 @@ def write_results(
         for metric, value in row.items():
             found.setdefault(name, {}).setdefault(metric, []).append(value)
     rows = {name: {metric: float(np.mean(values)) for metric, values in row.items()} for name, row in found.items()}
-    summary = finding(rows) if rows else "No source has held-out actions, so there is nothing to score."
+    summary = finding(rows) if rows else "No source has anything held out to score."
     results = {
         "format_version": FORMAT_VERSION,
         "step": run.latest()[1],

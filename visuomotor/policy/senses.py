@@ -10,15 +10,15 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Bool, Float16, Float32, Int32, UInt8
 
-from visuomotor.backbones import dinov2_import, hub, smolvlm_import, smolvlm_prompt
+from visuomotor.backbones import dinov2_import, hub, smolvlm
 from visuomotor.backbones.extractor import FeatureExtractor
 from visuomotor.backbones.features import load_extractor
-from visuomotor.backbones.vlm import VlmShape
-from visuomotor.backbones.vocabulary import VOCABULARY
+from visuomotor.backbones.pretrained import Pretrained, find_vlm
+from visuomotor.backbones.vlm import PADDING, VlmShape
+from visuomotor.backbones.vocabulary import VOCABULARY, read_vocabulary
 from visuomotor.data import images
 from visuomotor.errors import UserError
 from visuomotor.files import staged
-from visuomotor.policy.backbones import PADDING
 from visuomotor.policy.config import FEATURES, PolicyConfig
 from visuomotor.storage import copy_files
 
@@ -76,15 +76,19 @@ class FeatureSenses:
 
 
 class VlmSenses:
-    METHOD = smolvlm_prompt.RESIZE_METHOD
+    """SmolVLM's chat template is written out here, since each camera needs a place of its own in it."""
+
+    METHOD = smolvlm.RESIZE_METHOD
 
     def __init__(self, config: PolicyConfig, folder: Path) -> None:
         self.folder, self.size, self._tokens = folder, config.backbone.image_size, config.backbone.text_tokens
-        self.vlm, self.frame = smolvlm_import.read_shape(folder), (self.size, self.size, 3)
-        self._template = smolvlm_prompt.Template(folder)
-        self._opening, self._image = self._template.opening(), self._template.image(image_tokens(config, self.vlm))
+        self.vlm, self.frame = Pretrained(folder).shape, (self.size, self.size, 3)
+        marked, plain = read_vocabulary(folder), read_vocabulary(folder)
+        plain.encode_special_tokens = True  # So that an instruction never becomes a special token.
+        markup = f"{smolvlm.START}User:", smolvlm.markup(image_tokens(config, self.vlm)), f"{smolvlm.END}\nAssistant:"
+        self._opening, self._image, closing = (marked.encode(text, add_special_tokens=False).ids for text in markup)
         self._question = functools.lru_cache(_REMEMBERED)(
-            lambda instruction: self._template.question(QUESTION.format(_words(instruction)))
+            lambda text: plain.encode(QUESTION.format(_words(text)), add_special_tokens=False).ids + closing
         )
 
     def keep_in(self, target: Path) -> None:
@@ -93,7 +97,7 @@ class VlmSenses:
             copy_files(self.folder, draft, ["config.json", VOCABULARY])
 
     def resize(self, image: images.Image) -> images.Image:
-        return smolvlm_prompt.resize(image, self.size)
+        return smolvlm.resize(image, (self.size, self.size))
 
     def see(self, frames: Frames) -> Frames:
         return frames
@@ -120,6 +124,8 @@ Senses = FeatureSenses | VlmSenses
 
 
 def image_tokens(config: PolicyConfig, vlm: VlmShape) -> int:
+    if vlm.connector_width:
+        raise UserError("A policy's backbone.model must be a SmolVLM. RoboInter's executors take the other VLMs.")
     if (size := config.backbone.image_size) % vlm.token_side:
         raise UserError(f"backbone.image_size is {size}. Set it to a multiple of {vlm.token_side}.")
     return (size // vlm.token_side) ** 2
@@ -133,4 +139,4 @@ def open_senses(config: PolicyConfig, folder: Path | None = None) -> Senses:
     """From a run's own copy of the frozen model, or else from the one that the config names."""
     if config.backbone.model == FEATURES:
         return FeatureSenses(config, folder or dinov2_import.find_dinov2(model_name(config)))
-    return VlmSenses(config, folder or smolvlm_import.find_smolvlm(model_name(config)))
+    return VlmSenses(config, folder or find_vlm(model_name(config)).folder)

@@ -10,22 +10,24 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from visuomotor import cluster, hosts
-from visuomotor.backbones import dinov2_import, hub, smolvlm_import
+from visuomotor.backbones import dinov2_import, hub
 from visuomotor.backbones.extractor import FeatureExtractor
 from visuomotor.backbones.features import ClipFeatures, LiveFeatures, build_features
+from visuomotor.backbones.pretrained import Pretrained, known_vlm
 from visuomotor.data.clips import ClipSource
 from visuomotor.data.sampling import ClipSampler, clip_pools
 from visuomotor.data.selectors import split_names, width_of
 from visuomotor.data.sources import Paths, open_sources
 from visuomotor.data.splits import Split
 from visuomotor.errors import UserError
+from visuomotor.nn.trees import joined, replaced
 from visuomotor.policy import weights
 from visuomotor.policy.chunks import Chunks, action_width
 from visuomotor.policy.config import FEATURES, PolicyConfig, Sizes
 from visuomotor.policy.describing import NONE, camera_slots, describe_robots, state_selectors
 from visuomotor.policy.evaluation import evaluate_run
 from visuomotor.policy.labels import Labels, find_target, read_labels
-from visuomotor.policy.model import PolicyModel, build_model, joined
+from visuomotor.policy.model import PolicyModel, build_model
 from visuomotor.policy.observations import Observations
 from visuomotor.policy.robot import stored_robots
 from visuomotor.policy.senses import WORD_BUCKETS, Senses, image_tokens, model_name, open_senses
@@ -63,7 +65,7 @@ def outlines(config: PolicyConfig) -> list[Outline]:
     if config.backbone.model == FEATURES:
         frame = config.features.grid**2, dinov2_import.dinov2_width(config.features.backbone)
     else:
-        vlm = smolvlm_import.smolvlm_shape(config.backbone.model)
+        vlm = known_vlm(config.backbone.model)[1]
         text = 3 + cameras * (3 + image_tokens(config, vlm)) + config.backbone.text_tokens
     labels = kind.usual_label, 16 * (kind.model.LABELS == "codes")
     sizes = Sizes(config.horizon, 7, 8 * config.observation.state, cameras, frame, text, *labels)
@@ -177,10 +179,10 @@ def _stage(
         if labels:
             starts.append({"target": joined(model.target.measure(read_labels(columns, sample)[0]), labels.variables)})
         if senses.vlm and not parent:
-            starts.append(weights.pretrained(smolvlm_import.load_smolvlm(senses.folder)[1]))
+            starts.append(weights.pretrained(Pretrained(senses.folder).weights()))
         if parent:
             same_labels = parent.record["inputs"].get("labels") == run.record["inputs"].get("labels")
             starts.append(weights.inherited(parent, joined(params, state), same_labels))
-        return weights.replaced(params, joined(*starts)), weights.replaced(state, joined(*starts))
+        return replaced(params, joined(*starts)), replaced(state, joined(*starts))
 
     return Stage(run.spans[0], model.outline(config), batch, prepare, observations.is_remote)

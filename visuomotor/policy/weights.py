@@ -11,8 +11,9 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from visuomotor.errors import UserError
 from visuomotor.nn import lora
+from visuomotor.nn.trees import joined
 from visuomotor.policy.backbones import Observation
-from visuomotor.policy.model import PRETRAINED, PolicyModel, joined
+from visuomotor.policy.model import PRETRAINED, PolicyModel
 from visuomotor.policy.targets import CONSTANTS, Params
 from visuomotor.train.run_folder import Run
 
@@ -71,12 +72,6 @@ def inherited(parent: Run, fresh: Params, same_labels: bool) -> Params:
 
 def pretrained(params: Params) -> Params:
     return unflatten_dict({PRETRAINED: params})
-
-
-def replaced(tree: Params, values: Params) -> Params:
-    """With each leaf that `values` also has taken from there."""
-    new = flatten_dict(values)
-    return unflatten_dict({path: new.get(path, leaf) for path, leaf in flatten_dict(tree).items()})
 
 
 def _misfits(stored: Mapping[Any, Any], wanted: Mapping[Any, Any]) -> list[str]:

@@ -163,9 +163,9 @@ def restore(folder: Path, step: int, abstract: TrainState) -> TrainState:
     return TrainState(optimizer["step"], model["params"], model["state"], optimizer["moments"])
 
 
-def restore_model(folder: Path, step: int) -> tuple[Tree, Tree]:
+def restore_model(folder: Path, step: int, backend: str | None = None) -> tuple[Tree, Tree]:
     """The parameters and task state, on one device."""
-    model = _restore_item(folder / str(step), "model", None)
+    model = _restore_item(folder / str(step), "model", None, backend)
     return model["params"], model["state"]
 
 
@@ -176,13 +176,13 @@ def _items(train: TrainState) -> dict[str, Tree]:
     }
 
 
-def _restore_item(step: Path, name: str, target: Tree | None) -> Any:
+def _restore_item(step: Path, name: str, target: Tree | None, backend: str | None = None) -> Any:
     """Through the bare handler, which waits for no other host."""
     handler = ocp.StandardCheckpointHandler()
     with on_disk(step / name, folder=True) as item:
         try:
             if target is None:
-                here = jax.device_put(0, jax.local_devices()[0]).sharding
+                here = jax.device_put(0, jax.local_devices(backend=backend)[0]).sharding
                 stored: Any = handler.metadata(epath.Path(item))
                 target = jax.tree.map(
                     lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=here), stored.tree

@@ -42,6 +42,11 @@ def make_mesh(config: MeshConfig, batch_size: int, microbatches: int = 1) -> Mes
     return Mesh(arrange(shape, jax.devices()), AXES, axis_types=(AxisType.Auto,) * 3)
 
 
+def local_mesh() -> Mesh:
+    """For inference on one host, where splitting each product moves less than gathering its weights."""
+    return Mesh(np.reshape(jax.local_devices(), (1, 1, -1)), AXES, axis_types=(AxisType.Auto,) * 3)
+
+
 def abstract_mesh(shape: tuple[int, int, int]) -> AbstractMesh:
     return AbstractMesh(shape, AXES, (AxisType.Auto,) * 3)
 
@@ -79,6 +84,13 @@ def to_host(tree: Any) -> Any:
     from jax.experimental import multihost_utils
 
     return jax.device_get(tree) if jax.process_count() == 1 else multihost_utils.process_allgather(tree, tiled=True)
+
+
+def placed(leaf: Any, target: jax.ShapeDtypeStruct) -> jax.Array:
+    """Each device reads only its own shard. It gets a copy, since leaves that shared a buffer could not be donated."""
+    return jax.make_array_from_callback(
+        target.shape, target.sharding, lambda part: np.array(leaf[part], target.dtype, order="C")
+    )
 
 
 def shard_state(shapes: Any, mesh: AnyMesh) -> Any:

@@ -63,9 +63,9 @@ class Run:
     def _latest_steps(self) -> list[int | None]:
         return [checkpoints.latest_step(self.checkpoints(span)) for span in self.spans]
 
-    def model(self, span: Span) -> tuple[Any, Any]:
-        """A stage's latest parameters and task state, on one device."""
-        return checkpoints.restore_model(self.checkpoints(span), self.saved_steps()[span])
+    def model(self, span: Span, backend: str | None = None) -> tuple[Any, Any]:
+        """A stage's latest parameters and task state, on one device: a `cpu` for those that no other would hold."""
+        return checkpoints.restore_model(self.checkpoints(span), self.saved_steps()[span], backend)
 
     def latest(self) -> tuple[Span, int]:
         if not (saved := self.saved_steps()):

@@ -28,6 +28,9 @@ from visuomotor.workers import worker_count
 
 log = logging.getLogger(__name__)
 
+Beginning = tuple[dict[str, Any], Sequence[Split], np.ndarray]  # More of run.json, and what episodes.npz holds.
+Regroup = Callable[[list[Split], np.ndarray], list[Split]]  # Other splits, from the usual ones and the ids seen before.
+
 
 def checked_run(path: Path, config: TrainConfig) -> Run | None:
     """The checks that come before any long work. Gives the run already in the workdir, if there is one."""
@@ -67,41 +70,66 @@ def writable_run(
     parent: Run | None,
     seen: Sequence[int] | np.ndarray = (),
     decide: Callable[[Sequence[Split]], dict[str, Any]] = lambda splits: {},
+    regroup: Regroup | None = None,
 ) -> Iterator[Run]:
     """Starts or continues a run, and holds its lock.
 
     `inputs` names, by content, what else the weights depend on. `seen` has the episodes that any model among those was
     trained on, which are never held out. What `decide` returns is recorded when the run begins.
     """
-    for source in sources:
-        if f"{path}/".startswith(f"{source.dataset.root}/"):
-            raise UserError(f"The workdir {path} is inside the dataset {source.dataset.root}. Choose one outside it.")
     inputs = inputs | {"data": identity(sources)}
     inputs["init_from"] = f"{parent.record['id']} at step {parent.latest()[1]}" if parent else ""
+    # A source's rate matters only through its stride.
+    free = [f"data.{name}.record.rate_hz" for name in inputs["data"]]
+    free += ["init_from"] if config.init_from and not parent else []
+
+    def begin() -> Beginning:
+        inherited = np.union1d(*(np.array(ids, np.uint64) for ids in (parent.trained_ids() if parent else (), seen)))
+        splits, decided = plan_data(sources, config, inherited, regroup)
+        trained = [source.dataset.ids[split.train] for source, split in zip(sources, splits, strict=True)]
+        return decided | decide(splits), splits, np.unique(np.concatenate([inherited, *trained]))
+
+    for source in sources:
+        require_outside(path, source.dataset.root)
+    data = [(source.dataset.name, source.dataset.path) for source in sources]
+    with held_run(path, config, data, spans, inputs, begin, free) as run:
+        if hosts.is_first():
+            log.info(mixture_table(sources, run.splits(), run.block(sources)).as_text())
+        yield run
+
+
+def require_outside(path: Path, dataset: Path) -> None:
+    if f"{path}/".startswith(f"{dataset}/"):
+        raise UserError(f"The workdir {path} is inside the dataset {dataset}. Choose one outside it.")
+
+
+@contextlib.contextmanager
+def held_run(
+    path: Path,
+    config: TrainConfig,
+    data: Sequence[tuple[str, Path]],
+    spans: Sequence[Span],
+    inputs: dict[str, Any],
+    begin: Callable[[], Beginning],
+    free: Sequence[str] = (),
+) -> Iterator[Run]:
+    """`writable_run` for any kind of data, by its names and paths. Of the `inputs`, only those in `free` may change."""
     record = {
         "format_version": FORMAT_VERSION,
         "config": dataclasses.asdict(config),
         "stages": [span._asdict() for span in spans],
-        "data": [{"name": source.dataset.name, "path": str(source.dataset.path)} for source in sources],
+        "data": [{"name": name, "path": str(place)} for name, place in data],
     }
     hosts.require_same(inputs, "Give every host the same data and backbone.")
 
     def start() -> dict[str, Any]:
         if before := _resumable_run(path, config):
-            # A source's rate matters only through its stride.
-            free = [f"data.{name}.record.rate_hz" for name in inputs["data"]]
-            free += ["init_from"] if config.init_from and not parent else []
             workdir.require_same(path, before.record["inputs"], inputs, free)
             workdir.continue_run(before, run := Run(path, before.record | record))
         else:
-            inherited = np.union1d(
-                *(np.array(ids, np.uint64) for ids in (parent.trained_ids() if parent else (), seen))
-            )
-            splits, decided = plan_data(sources, config, inherited)
-            run = Run(path, record | decided | decide(splits) | {"id": uuid.uuid4().hex, "inputs": inputs})
-            trained = [source.dataset.ids[split.train] for source, split in zip(sources, splits, strict=True)]
-            workdir.begin_run(run, splits, np.unique(np.concatenate([inherited, *trained])))
-        log.info(mixture_table(sources, run.splits(), run.block(sources)).as_text())
+            decided, splits, trained = begin()
+            run = Run(path, record | decided | {"id": uuid.uuid4().hex, "inputs": inputs})
+            workdir.begin_run(run, splits, trained)
         return run.record
 
     with locked(path):
@@ -109,11 +137,12 @@ def writable_run(
 
 
 def plan_data(
-    sources: Sequence[ClipSource], config: TrainConfig, inherited: np.ndarray
+    sources: Sequence[ClipSource], config: TrainConfig, inherited: np.ndarray, regroup: Regroup | None = None
 ) -> tuple[list[Split], dict[str, Any]]:
     """What is decided once, when a run begins: its episodes, its sources' shares, and their action ranges."""
     data = config.data
     splits = split_episodes(sources, data.held_out_fraction, data.fold, inherited)
+    splits = regroup(splits, inherited) if regroup else splits
     shares = source_shares(sources, splits, data)
     if data.max_clips:
         splits = subset(sources, splits, shares, data.max_clips, data.subset_seed)

@@ -20,7 +20,7 @@ from visuomotor.nn.precision import resolve_dtype
 from visuomotor.progress import progress
 from visuomotor.train import checkpoints, costs
 from visuomotor.train.lease import require_held
-from visuomotor.train.mesh import own_rows, put_batch
+from visuomotor.train.mesh import own_rows, placed, put_batch
 from visuomotor.train.metrics import Sink, metrics_writer, wandb_sinks
 from visuomotor.train.outline import Outline
 from visuomotor.train.run_folder import Run, Span
@@ -38,7 +38,7 @@ class Stage:
     outline: Outline
     batch: Callable[[int, Rows], Tree]  # Some rows of this stage's batch n, as NumPy arrays.
     # Called by all hosts on the task's fresh (params, state) when the stage first starts: to load weights or measure
-    # the data. What it replaces, it gives as whole NumPy arrays.
+    # the data. What it replaces, it gives as whole NumPy arrays, or as anything that is sliced like them.
     prepare: Callable[[Tree, Tree], tuple[Tree, Tree]] = lambda params, state: (params, state)
     is_remote: bool = False  # Whether batches come from a bucket.
 
@@ -134,12 +134,7 @@ def _agreed(signalled: Callable[[], bool], mesh: Mesh) -> Iterator[bool]:
 
 def _prepared(stage: Stage, fresh: TrainState, abstract: TrainState) -> TrainState:
     def place(leaf: Tree, target: jax.ShapeDtypeStruct) -> jax.Array:
-        if isinstance(leaf, jax.Array):
-            return leaf
-        # Copied, since two leaves that shared a buffer could not both be donated.
-        return jax.make_array_from_callback(
-            target.shape, target.sharding, lambda part: np.array(leaf[part], target.dtype)
-        )
+        return leaf if isinstance(leaf, jax.Array) else placed(leaf, target)
 
     params, state = jax.tree.map(place, stage.prepare(fresh.params, fresh.state), (abstract.params, abstract.state))
     return fresh._replace(params=params, state=state)

@@ -1,0 +1,1 @@
+"""RoboInter: planners and executors."""
