@@ -1,4 +1,4 @@
-"""RoboInter: intermediate representations of robot episodes, and the questions and control videos made of them."""
+"""RoboInter: intermediate representations of robot episodes, and the planners and executors that use them."""
 
 from visuomotor.lazy import lazy_exports
 
@@ -10,6 +10,8 @@ _EXPORTS = {
     "robointer_jax.vqa.writer": ("write_vqa",),
     "robointer_jax.vqa.reader": ("read_vqa",),
     "robointer_jax.vqa.scoring": ("score_vqa",),
+    "robointer_jax.vqa.others": ("read_benchmark", "score_benchmark"),
+    "robointer_jax.planner.inference": ("load_planner",),
     "robointer_jax.control": ("Perturbation", "control_video", "controls_of"),
 }
 __getattr__ = lazy_exports(**{name: module for module, names in _EXPORTS.items() for name in names})

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from robointer_jax.annotation import Annotation
@@ -48,9 +47,3 @@ class Annotated:
                     advance()
 
         return cached_table([self._recipe, settings], COLUMNS | columns, make)
-
-
-def sides(table: Table, fraction: float, seen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The rows that train, and those that are held out: none of which is of an episode among the ids in `seen`."""
-    is_held_out = table.rows["place"].to_numpy() < fraction
-    return np.flatnonzero(~is_held_out), np.flatnonzero(is_held_out & ~np.isin(table.rows["id"].to_numpy(), seen))

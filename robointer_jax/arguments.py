@@ -29,20 +29,29 @@ def add_commands(add: Callable[..., argparse.ArgumentParser]) -> None:
     check.add_argument("--videos", metavar="FOLDER", help="write each episode's overlays beside its control video")
     check.add_argument("--episodes", type=int, default=0, metavar="N", help="take only the first N (default: all)")
 
-    ask = add(commands.vqa)
-    _add_source(ask)
-    ask.add_argument("--output", required=True, metavar="DIR", help="a new folder")
-    ask.add_argument("--no-images", action="store_false", dest="images", help="write only the JSON files")
-    add_fields(ask, Asking)
+    vqa = add(commands.vqa)
+    _add_source(vqa)
+    vqa.add_argument("--output", required=True, metavar="DIR", help="a new folder")
+    vqa.add_argument("--no-images", action="store_false", dest="images", help="write only the JSON files")
+    add_fields(vqa, Asking)
 
+    model = "a planner's run or export, or a VLM's folder or hub name"
     score = add(commands.score)
-    score.add_argument("questions", metavar="DIR", help="RoboInter-VQA, or what `visuomotor vqa` wrote")
+    score.add_argument("questions", metavar="DIR", help="a benchmark's folder, or what `visuomotor vqa` wrote")
     score.add_argument("answers", metavar="FILE", help='JSON lines such as {"id": "...", "answer": "B"}')
-    score.add_argument("--split", default="val", help="train or val (default: val)")
+    score.add_argument("--model", default="", help=f"{model}, which first writes the answers that FILE lacks")
+    score.add_argument("--split", default="", help="such as train, bbox or testB (default: val, point or testA)")
     score.add_argument(
-        "--form", default="origin", help="the coordinates: origin, llava or smart_resize (default: origin)"
+        "--form", default="", help="the coordinates: origin, llava or smart_resize (default: the model's, or origin)"
     )
     score.add_argument("--json", action="store_true", dest="as_json", help="print JSON")
+
+    ask = add(commands.ask)
+    ask.add_argument("model", metavar="MODEL", help=model)
+    ask.add_argument("images", nargs="+", metavar="IMAGE", help="the answer is drawn on the last")
+    ask.add_argument("question", metavar="QUESTION")
+    ask.add_argument("--plan", action="store_true", help="take the question as an instruction, and write its plan")
+    ask.add_argument("--output", metavar="FILE", help="a .png or .jpg for the picture (default: in the cache)")
 
 
 def _add_source(parser: argparse.ArgumentParser) -> None:

@@ -2,12 +2,13 @@
 
 import dataclasses
 import json
+import sys
 from typing import Any
 
 from robointer_jax.settings import Asking
 from visuomotor.errors import UserError
 from visuomotor.report.table import Table
-from visuomotor.storage import any_path
+from visuomotor.storage import any_path, local_path
 
 
 def annotate(data: str, workdir: str, review: bool, port: int, draft: str | None, **settings: Any) -> None:
@@ -64,9 +65,21 @@ def vqa(output: str, images: bool, **arguments: Any) -> None:
     print(Table.from_rows(counts, ("train", "val")).as_text(), f"\nWrote {any_path(output)}", sep="\n")
 
 
-def score(questions: str, answers: str, split: str, form: str, as_json: bool) -> None:
-    """Score answers to RoboInter-VQA, task by task."""
-    from robointer_jax.vqa import reader, scoring
+def score(questions: str, answers: str, split: str, form: str, model: str, as_json: bool) -> None:
+    """Score answers, or a model, on RoboInter-VQA, Where2Place, RoboRefIt or RoboVQA."""
+    from robointer_jax.vqa.examining import examine
+    from robointer_jax.vqa.scoring import METRICS
 
-    rows = scoring.score_vqa(reader.read_vqa(questions, split, form), scoring.read_answers(any_path(answers)))
-    print(json.dumps(rows, indent=2) if as_json else Table.from_rows(rows, scoring.METRICS).as_text())
+    rows = examine(any_path(questions), any_path(answers), split, form, model)
+    shown = [name for name in METRICS if any(name in row for row in rows.values())]
+    print(json.dumps(rows, indent=2) if as_json else Table.from_rows(rows, shown).as_text())
+
+
+def ask(model: str, images: list[str], question: str, plan: bool, output: str | None) -> None:
+    """Ask a planner or a VLM about an image, and draw the answer on it."""
+    from robointer_jax.planner import asking
+
+    target = local_path(output) if output else None
+    answer, picture = asking.ask(model, list(map(local_path, images)), question, plan, target)
+    print(answer)
+    print(f"Picture: {picture}", file=sys.stderr)

@@ -12,7 +12,7 @@ from robointer_jax.footage import Footage
 from robointer_jax.formats.folder import BESIDE_THE_SHARDS, DESCRIPTION, open_folder
 from robointer_jax.formats.released import trajectory_of
 from robointer_jax.formats.side_files import SideFiles, read_side_files
-from robointer_jax.formats.source import Source
+from robointer_jax.formats.source import NoAnnotations, Source
 from visuomotor.data.discovery import find_datasets
 from visuomotor.errors import Damaged, NotDownloaded, UserError
 from visuomotor.storage import PathLike, any_path, local_path
@@ -162,11 +162,11 @@ def _open(path: Path) -> tuple[Path, Source]:
     except NotDownloaded:
         raise
     except ValueError as error:
-        raise UserError(f"{path} is not one set of annotations. Give {kinds}.") from error
+        raise NoAnnotations(f"{path} is not one set of annotations. Give {kinds}.") from error
     if dataset.format == "lerobot":
         from robointer_jax.formats.lerobot import open_lerobot
 
         return dataset.path, open_lerobot(dataset.path)
     if not ((folder := dataset.path / BESIDE_THE_SHARDS) / DESCRIPTION).is_file():
-        raise UserError(f"{path} has no annotations. Give {kinds}; `visuomotor annotate` makes them.")
+        raise NoAnnotations(f"{path} has no annotations. Give {kinds}; `visuomotor annotate` makes them.")
     return dataset.root, open_folder(folder)

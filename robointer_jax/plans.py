@@ -68,6 +68,12 @@ def blank(config: PlanConfig) -> Plan:
     return dict.fromkeys(config.names)
 
 
+def longest(subtask: str) -> Plan:
+    """As long as any plan with that subtask."""
+    points = {field: np.ones((TRACE_POINTS if kind == Kind.TRACE else 2, 2)) for field, kind in KINDS.items()}
+    return points | {"subtask": subtask, "skill": Skill.TRANSFER, _POSE: np.full(6, -3.142)}
+
+
 def drawn(image: Image, plan: Plan) -> Image:
     """A copy, with the plan's boxes and points."""
     image = image.copy()

@@ -46,6 +46,21 @@ def finished(squares, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def annotated(tmp_path_factory):
+    """Ten annotated episodes in the release's LeRobot form. Tests must not change them."""
+    from tests import robointer_release as release
+
+    episodes = {str(seed): release.records_of(release.random_episode(seed, 24)) for seed in range(10)}
+    return release.write_release(tmp_path_factory.mktemp("data") / "annotated", episodes)
+
+
+@pytest.fixture(scope="session")
+def planner(annotated, tmp_path_factory):
+    """A tiny planner whose plans parse. Tests must not change it."""
+    return helpers.train(annotated, tmp_path_factory.mktemp("runs") / "planner", **helpers.PLANNER)
+
+
+@pytest.fixture(scope="session")
 def lapa(squares, tmp_path_factory):
     return helpers.train(squares, tmp_path_factory.mktemp("runs") / "lapa", **helpers.LAPA)
 

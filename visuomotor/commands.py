@@ -62,7 +62,7 @@ def presets(name: str | None) -> None:
         return
     for preset, file in preset_files().items():
         summary = (ast.get_docstring(ast.parse(file.read_bytes())) or "").partition("\n")[0]
-        print(f"{preset:<20}{summary}")
+        print(f"{preset:<28}{summary}")
 
 
 def train(config: str, data: list[str], workdir: str, overrides: dict[str, str]) -> None:

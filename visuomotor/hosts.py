@@ -76,6 +76,20 @@ def first(work: Callable[[], T], name: str = "") -> T:
     return value
 
 
+def alone(work: Callable[[], T]) -> T:
+    """`first`, for work that would itself share with the other hosts."""
+
+    def unshared() -> T:
+        global group
+        whole, group = group, Group()
+        try:
+            return work()
+        finally:
+            group = whole
+
+    return first(unshared)
+
+
 def gather(value: T, name: str = "") -> list[T]:
     """Every host's value, in order."""
     if group.count == 1:

@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 _MOST_DEFAULT_WORKERS = 16
 _FEW_CORES = 4
-_GLIBC_OPTIONS = {"M_ARENA_MAX": (-8, 1), "M_MMAP_MAX": (-4, 0), "M_TRIM_THRESHOLD": (-1, 2**30)}
+_GLIBC_OPTIONS = {"M_ARENA_MAX": (-8, 1), "M_MMAP_MAX": (-4, 0), "M_TRIM_THRESHOLD": (-1, -1)}
 
 
 def worker_count(workers: int) -> int:

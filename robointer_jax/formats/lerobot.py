@@ -10,13 +10,13 @@ import pydantic
 
 from robointer_jax.annotation import Annotation
 from robointer_jax.formats import records, released
-from robointer_jax.formats.source import Source, first_fault
+from robointer_jax.formats.source import NoAnnotations, Source, first_fault
 from robointer_jax.masks import read_masks
 from visuomotor.data.discovery import held_out_split
 from visuomotor.data.formats.lerobot_meta import read_episodes, read_info
 from visuomotor.data.formats.lerobot_scan import Schema, open_table
 from visuomotor.data.formats.video_folder import downloaded
-from visuomotor.errors import NotDownloaded, UserError
+from visuomotor.errors import NotDownloaded
 from visuomotor.storage import is_remote, list_files
 
 VALUE, GRADE, NAME, OURS = "annotation.", "Q_annotation.", "episode_name", "visuomotor"
@@ -43,7 +43,7 @@ def masks_file(folder: Path, episode: int) -> Path:
 def open_lerobot(folder: Path) -> Source:
     info = read_info(folder)
     if NAME not in info.features or not any(key.startswith(VALUE) for key in info.features):
-        raise UserError(
+        raise NoAnnotations(
             f"{folder} has no {NAME} and {VALUE}* columns. To annotate it, run: visuomotor annotate PATH --workdir DIR"
         )
     files = downloaded(folder, list_files(folder))

@@ -7,6 +7,11 @@ from typing import NamedTuple
 import pydantic
 
 from robointer_jax.annotation import Annotation
+from visuomotor.errors import UserError
+
+
+class NoAnnotations(UserError):
+    """The path may still be a dataset."""
 
 
 class Source(NamedTuple):

@@ -11,6 +11,7 @@ from robointer_jax.planner.examples import Examples, question_of
 from visuomotor.backbones.chat import Chat, Encoded, answer_targets, bucket, frame_of
 from visuomotor.backbones.speaker import require_room
 from visuomotor.data.sampling import shuffled
+from visuomotor.errors import UserError
 from visuomotor.storage import is_remote, overlapped
 
 WINDOW = 16  # Batches whose examples are sorted together.
@@ -46,13 +47,15 @@ class Batches:
         longest = min(bucket(max(one.answer for one in encoded), 32), frame.tokens - 1)
         return {"prompt": self._chat.batch(own, images, frame), "targets": answer_targets(own, longest)}
 
-    def require_fit(self) -> None:
+    def require_fit(self, answer_tokens: int) -> None:
         """So that no overlong example stops the run later. A token is at least a byte, which rules out most."""
         for look in np.unique(self._looks):
             alike = np.flatnonzero(self._looks == look)
             alike = alike[np.argsort(-self._lengths[alike])]
             examples, row = self._example(int(alike[0]))
             examples.images(row)
+            if examples.source and (needed := self._encoded(examples, row).answer) > answer_tokens:
+                raise UserError(f"The plan of {row['name']} has {needed} tokens. Set vlm.answer_tokens above that.")
             bare = len(self._chat.encode(question_of(row | {"prompt": ""}), "").ids) + 2 * row["pictures"] + 2
             for number in alike[self._lengths[alike] + bare > self._room].tolist():
                 self._encoded(*self._example(number))

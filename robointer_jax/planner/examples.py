@@ -127,5 +127,6 @@ def _plans(path: Path, config: PlannerConfig, seen: np.ndarray) -> Examples:
                 yield _row(f"frame {frame} of {annotation.name}", prompt, answer, 1, size) | {"frame": frame}
 
     table = source.table([config.plan.names, config.plan.units, config.every], _COLUMNS | {"frame": pa.int64()}, rows)
-    sides = annotated.sides(table, config.data.held_out_fraction, seen)
+    ids, trains = table.rows["id"].to_numpy(), table.rows["place"].to_numpy() >= config.data.held_out_fraction
+    sides = np.flatnonzero(trains), np.flatnonzero(~np.isin(ids, np.union1d(seen, ids[trains])))
     return Examples(source.annotations.name, path, table, *sides, source)

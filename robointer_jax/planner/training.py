@@ -84,7 +84,7 @@ def trained(config: PlannerConfig, data: Paths, path: Path) -> Iterator[tuple[Ru
     for one in sets:
         require_outside(path, one.path)
     batches = Batches(sets, Chat(vlm, config.vlm.image_size), config.batch_size, config.seed, config.vlm.max_tokens)
-    batches.require_fit()
+    batches.require_fit(config.vlm.answer_tokens)
 
     def begin() -> Beginning:
         ids = [one.table.rows["id"].to_numpy()[one.train] for one in sets if one.source]

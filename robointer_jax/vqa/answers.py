@@ -30,7 +30,9 @@ def parse(task: Task, answer: str) -> str | Points | None:
         value = _JSON.validate_json(fenced[1] if (fenced := _FENCE.fullmatch(text)) else text)
     except pydantic.ValidationError:
         return None
-    points = np.reshape(value.get(task.key, []) if isinstance(value, dict) else value, (-1, 2)).astype(float)
+    if isinstance(value, dict):  # A task without a key takes an answer's only one.
+        value = value.get(task.key or "".join(value), [])
+    points = np.reshape(value, (-1, 2)).astype(float)
     is_whole = 1 <= len(points) <= _MOST_POINTS if task.kind == Kind.TRACE else len(points) == 2
     is_ordered = task.kind != Kind.BOX or (is_whole and (points[0] <= points[1]).all())
     return points if is_whole and is_ordered and (np.abs(points) < _FARTHEST).all() else None

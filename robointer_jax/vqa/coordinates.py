@@ -6,8 +6,19 @@ import numpy as np
 
 from robointer_jax.annotation import Points
 from visuomotor.data.images import smart_size
+from visuomotor.errors import UserError
 
 ORIGIN, LLAVA, SMART_RESIZE = FORMS = ("origin", "llava", "smart_resize")
+
+
+def require_form(form: str) -> None:
+    if form not in FORMS:
+        raise UserError(f"The form of the coordinates cannot be {form!r}. Choose from: {', '.join(FORMS)}.")
+
+
+def units_of(form: str, size: tuple[int, int]) -> tuple[int, int]:
+    """An image's width and height in a form's units."""
+    return (1, 1) if form == LLAVA else smart_size(*size) if form == SMART_RESIZE else size
 
 
 class Space(NamedTuple):
@@ -18,7 +29,7 @@ class Space(NamedTuple):
 
     @classmethod
     def of(cls, form: str, size: tuple[int, int]) -> "Space":
-        return cls((1, 1), 3) if form == LLAVA else cls(smart_size(*size) if form == SMART_RESIZE else size, 0)
+        return cls(units_of(form, size), 3 if form == LLAVA else 0)
 
     def written(self, points: Points, is_box: bool = False) -> str:
         """Rounding leaves a box at least one unit wide and high."""

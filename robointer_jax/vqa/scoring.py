@@ -3,7 +3,7 @@
 import collections
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,23 +22,29 @@ _ENOUGH_OVERLAP = 0.1
 
 def score_vqa(items: Iterable[Item], given: Mapping[str, str]) -> dict[str, dict[str, float]]:
     """A row for each task, then one for each kind of answer. `given` is by an item's `id`, or by `TASK:ID`."""
-    totals: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+    found: dict[str, list[dict[str, float]]] = collections.defaultdict(list)
     owners, used = dict[str, str](), set[str]()
     for item in items:
         key = full if (full := f"{item.task.name}:{item.id}") in given else item.id
         if key in given and owners.setdefault(key, item.task.name) != item.task.name:
             raise UserError(f"Several tasks have a question {item.id}. Give each answer's `task` too.")
         used.add(key)
-        scores = score(item, given.get(key, "")) | {"questions": 1}
+        scores = score(item, given.get(key, ""))
         for row in (item.task.name, f"all {item.task.kind}"):
-            totals[row].update(scores)
-    if strays := [key for key in given if key not in used]:
+            found[row].append(scores)
+    require_asked(given, used)
+    return {row: means(found[row]) for row in (*TASKS, *(f"all {kind}" for kind in Kind)) if row in found}
+
+
+def require_asked(given: Iterable[str], asked: Container[str]) -> None:
+    if strays := [key for key in given if key not in asked]:
         raise UserError(f"{len(strays):,} answers are to no question of this split, such as {strays[0]!r:.200}.")
-    return {
-        row: {name: total / sums["questions"] for name, total in sums.items()} | {"questions": sums["questions"]}
-        for row in (*TASKS, *(f"all {kind}" for kind in Kind))
-        if (sums := totals.get(row))
-    }
+
+
+def means(scores: Sequence[dict[str, float]]) -> dict[str, float]:
+    """Each metric over the questions that have it."""
+    values = {name: [one[name] for one in scores if name in one] for name in METRICS}
+    return {name: float(np.mean(some)) for name, some in values.items() if some} | {"questions": len(scores)}
 
 
 def score(item: Item, answer: str) -> dict[str, float]:
@@ -65,8 +71,8 @@ def compare(kind: Kind, said: Any, truth: Any, size: tuple[int, int] | None) -> 
     return found | {"malformed": float(not is_given)}
 
 
-def read_answers(path: Path) -> dict[str, str]:
-    """JSON lines or a JSON list, of objects with an `id`, an `answer` or `pred`, and perhaps a `task`."""
+def answer_rows(path: Path) -> list[tuple[str, dict[str, Any]]]:
+    """JSON lines or a JSON list, of objects with an `id`, an `answer` or `pred`, and perhaps a `task`, each with its place."""
     data = path.read_text(encoding="utf-8-sig", errors="replace")
     if data.lstrip().startswith("["):
         rows = [
@@ -75,10 +81,15 @@ def read_answers(path: Path) -> dict[str, str]:
     else:
         lines = ((f"Line {n} of {path}", line) for n, line in enumerate(data.split("\n"), 1) if line.strip())
         rows = [(place, parse_json(line.encode(), place)) for place, line in lines]
-    given: dict[str, str] = {}
     for place, row in rows:
         if not (isinstance(row, dict) and "id" in row and {"answer", "pred"} & set(row)):
             raise UserError(f'{place} should be like {{"id": "...", "answer": "..."}}.')
+    return rows
+
+
+def read_answers(path: Path) -> dict[str, str]:
+    given: dict[str, str] = {}
+    for place, row in answer_rows(path):
         key, answer = str(row["id"]), row.get("answer", row.get("pred"))
         key = f"{row['task']}:{key}" if str(row.get("task")) in TASKS else key
         text = answer if isinstance(answer, str) else "" if answer is None else json.dumps(answer)

@@ -10,9 +10,11 @@ import transformers
 
 from tests.helpers import relative_error
 from visuomotor import load_config
-from visuomotor.backbones import hub, smolvlm_import, smolvlm_prompt
+from visuomotor.backbones import smolvlm
+from visuomotor.backbones.chat import Chat
 from visuomotor.backbones.generation import generate
-from visuomotor.backbones.vlm import Vlm
+from visuomotor.backbones.pretrained import Pretrained, find_vlm, known_vlm
+from visuomotor.backbones.vlm import Prompt, Vlm
 from visuomotor.data import distractor
 from visuomotor.policy.senses import QUESTION, open_senses
 from visuomotor.policy.training import settings_of
@@ -21,16 +23,20 @@ NAME = "HuggingFaceTB/SmolVLM-256M-Instruct"
 transformers.logging.set_verbosity_error()
 
 
-@pytest.fixture(scope="module")
-def processor():
-    folder = hub.find_model(NAME, "*.json", "*.txt")
+def processor_of(folder):
     images = transformers.Idefics3ImageProcessorPil.from_pretrained(folder)
     template = json.loads((folder / "chat_template.json").read_text())["chat_template"]
-    return transformers.Idefics3Processor(images, transformers.AutoTokenizer.from_pretrained(folder), 64, template)
+    tokens = json.loads((folder / "processor_config.json").read_text())["image_seq_len"]
+    return transformers.Idefics3Processor(images, transformers.AutoTokenizer.from_pretrained(folder), tokens, template)
+
+
+@pytest.fixture(scope="module")
+def processor():
+    return processor_of(find_vlm(NAME).folder)
 
 
 def photograph(height, width, number=0):
-    return smolvlm_prompt.resize(distractor.load_film()[40 * number], height, width)
+    return smolvlm.resize(distractor.load_film()[40 * number], (height, width))
 
 
 def processed(processor, images, question, **options):
@@ -43,29 +49,43 @@ def as_frames(pixels):
     return np.round((pixels.permute(0, 1, 3, 4, 2).numpy() + 1) * 127.5).astype(np.uint8)
 
 
-def logits(folder, ids, visible, frames):
-    shape, params = smolvlm_import.load_smolvlm(folder)
-    return np.asarray(jax.jit(Vlm(shape).apply)({"params": params}, ids, visible, frames))
+def inputs_of(folder, ids, visible, frames):
+    vlm = Pretrained(folder)
+    prompt = Prompt.in_order(np.where(visible, ids, -1), frames, vlm.shape)
+    return Vlm(vlm.shape), jax.tree.map(lambda leaf: leaf[()].astype(np.float32), vlm.weights()), prompt
+
+
+def logits(*arguments):
+    model, params, prompt = inputs_of(*arguments)
+    return np.asarray(jax.jit(model.apply)({"params": params}, prompt))
 
 
 @pytest.mark.parametrize(
-    ("height", "width", "longest"), [(480, 640, 2048), (333, 100, 1024), (224, 224, 512), (257, 511, 1024)]
+    ("height", "width", "longest"), [(480, 640, 2048), (333, 100, 1024), (180, 320, 256), (257, 511, 1024)]
 )
-def test_tiles_and_prompt(processor, height, width, longest):
-    image, template = photograph(height, width), smolvlm_prompt.Template(smolvlm_import.find_smolvlm(NAME))
-    theirs = processed(processor, [image], "Who is this?", size={"longest_edge": longest})
-    tiles, grid = smolvlm_prompt.tiles(image, 512, longest)
-    np.testing.assert_array_equal(tiles, as_frames(theirs.pixel_values)[0])
-    assert (
-        template.opening() + template.image(64, grid) + template.question("Who is this?")
-        == theirs.input_ids[0].tolist()
-    )
+def test_tiles_and_prompt_as_an_exports_processor_makes_them(tmp_path, height, width, longest):
+    image, chat = photograph(height, width), Chat(vlm := find_vlm(NAME), longest)
+    vlm.describe_in(tmp_path, longest)
+    theirs = processed(processor_of(tmp_path), [image], "Who is this?")
+    encoded = chat.encode([(height, width), "Who is this?"])
+    np.testing.assert_array_equal(encoded.views[0].cut(image), as_frames(theirs.pixel_values)[0])
+    assert encoded.ids.tolist() == theirs.input_ids[0].tolist()
+
+
+def test_an_answers_tokens_are_those_of_the_whole_conversation(processor):
+    turns = [
+        {"role": role, "content": [{"type": "text", "text": text}]}
+        for role, text in (("user", "Who?"), ("assistant", '{"a":1}'))
+    ]
+    encoded = Chat(find_vlm(NAME)).encode(["Who?"], '{"a":1}')
+    assert encoded.ids.tolist() == processor.tokenizer.encode(processor.apply_chat_template(turns).rstrip())
+    assert processor.tokenizer.decode(encoded.ids[-encoded.answer :]) == ' {"a":1}<end_of_utterance>'
 
 
 @pytest.mark.parametrize(("size", "cameras"), [(512, 1), (192, 2)])
 def test_real_logits_from_a_policys_own_preprocessing(processor, monkeypatch, size, cameras):
     senses = open_senses(settings_of(load_config("uvt/adapter", {"backbone.image_size": size})))
-    assert senses.vlm == smolvlm_import.smolvlm_shape(NAME)
+    assert senses.vlm == known_vlm(NAME)[1]
     images = [photograph(480, 640, number) for number in range(cameras)]
     ids = senses.text(["Pick up the cap."], np.array([[True] * cameras + [False]]))  # With a camera that is absent.
     frames = np.stack([*map(senses.resize, images), np.zeros(senses.frame, np.uint8)])[None, : cameras + (size < 512)]
@@ -110,8 +130,7 @@ def test_a_saved_model_of_another_shape_with_a_padded_batch(tmp_path):
     ids[1], visible[1] = np.roll(ids[1], 9), np.roll(visible[1], 9)
     inputs = {"input_ids": torch.tensor(ids), "attention_mask": torch.tensor(visible), "pixel_values": pixels}
     words = model.generate(**inputs, max_new_tokens=12, do_sample=False, eos_token_id=None)[:, 50:].numpy()
-    shape, params = smolvlm_import.load_smolvlm(tmp_path)
     stop = int(words[0, 5])
     ended = np.where((words == stop).cumsum(1) > 0, stop, words)
-    np.testing.assert_array_equal(generate(Vlm(shape), params, ids, visible, frames, stop, 12), ended)
+    np.testing.assert_array_equal(generate(*inputs_of(tmp_path, ids, visible, frames), stop, 12), ended)
     assert len(np.unique(ended)) > 4

@@ -118,5 +118,6 @@ class Vlm(nn.Module):
         return self.decoder.trace(x, Setting(bias, visible.cumsum(1) - 1 if positions is None else positions), outputs)
 
     def logits(self, states: Float[Array, "... width"]) -> Float[Array, "... vocabulary"]:
-        logits = matmul(states, self.words.T, self.dtype) if self.shape.tied else self.unembed(states)
-        return logits.astype(jnp.float32)
+        rows = states.reshape(-1, states.shape[-1])
+        logits = matmul(rows, self.words.T, self.dtype) if self.shape.tied else self.unembed(rows)
+        return logits.astype(jnp.float32).reshape(*states.shape[:-1], -1)

@@ -34,12 +34,16 @@ Compute = Callable[[Int[np.ndarray, " episodes"]], Iterable[Shaped[np.ndarray, "
 
 
 class Parts:
-    """How some episodes of a source are dealt into files. Columns over the same episodes share it."""
+    """How some episodes of a source are dealt into files. Columns over the same episodes share it.
 
-    def __init__(self, source: ClipSource, episodes: Int[np.ndarray, " ascending"]) -> None:
-        self.source, self.episodes, dataset = source, episodes, source.dataset
-        shards, ends = dataset.index["shard"][episodes], np.cumsum(dataset.lengths[episodes])
-        firsts = ends - dataset.lengths[episodes]
+    With `every`, only the steps that are a multiple of it have a row.
+    """
+
+    def __init__(self, source: ClipSource, episodes: Int[np.ndarray, " ascending"], every: int = 1) -> None:
+        self.source, self.episodes, self.every, dataset = source, episodes, every, source.dataset
+        self._lengths = -(-dataset.lengths // every)
+        shards, ends = dataset.index["shard"][episodes], np.cumsum(self._lengths[episodes])
+        firsts = ends - self._lengths[episodes]
         bands = (firsts - firsts[np.searchsorted(shards, shards)]) // STEPS_PER_PART
         begins_part = (np.diff(shards, prepend=-1) != 0) | (np.diff(bands, prepend=-1) != 0)
         self._bounds = np.append(np.flatnonzero(begins_part), len(episodes))
@@ -58,15 +62,19 @@ class Parts:
 
     def locate(self, episodes: Int[np.ndarray, " n"], steps: Int[np.ndarray, " n"]) -> Int[np.ndarray, "2 n"]:
         """Each step's part, and its row there."""
-        turn, phase = np.divmod(steps, self.source.pitch)
-        full_turns, remainder = np.divmod(self.source.dataset.lengths[episodes], self.source.pitch)
+        turn, phase = np.divmod(steps // self.every, self.source.pitch)
+        full_turns, remainder = np.divmod(self._lengths[episodes], self.source.pitch)
         rows = self._first_row[episodes] + phase * full_turns + np.minimum(phase, remainder) + turn
         return np.stack([self._part_of[episodes], rows])
 
     def rows(self, part: int) -> Int[np.ndarray, " steps"]:
         """The row of each of a part's steps, in order."""
-        lengths = self.source.dataset.lengths[members := self.members(part)]
-        return self.locate(np.repeat(members, lengths), np.concatenate(list(map(np.arange, lengths))))[1]
+        return self.locate(*self.stored(self.members(part)))[1]
+
+    def stored(self, episodes: Int[np.ndarray, " n"]) -> tuple[Int[np.ndarray, " rows"], Int[np.ndarray, " rows"]]:
+        """The episode and the step of each of these episodes' rows, in order."""
+        lengths = self._lengths[episodes]
+        return np.repeat(episodes, lengths), self.every * np.concatenate(list(map(np.arange, lengths)))
 
 
 class Column:
@@ -79,6 +87,7 @@ class Column:
             "dtype": dtype,
             "format_version": VERSION,
         }
+        self.recipe |= {"every": parts.every} if parts.every > 1 else {}
         self.folder = cache_root() / "columns" / digest(self.recipe)
         self.row = np.dtype([("value", dtype, shape), ("crc", "<u4")])
         self._first_byte = len(self._header(0))  # NumPy pads the header, so that its size does not depend on the rows.

@@ -41,7 +41,10 @@ def matmul(
 
 @jax.custom_vjp
 def _bfloat16_product(left: Float[Array, "... n k"], right: Float[Array, "... k m"]) -> Float[Array, "... n m"]:
-    return jnp.matmul(left.astype(jnp.bfloat16), right.astype(jnp.bfloat16), preferred_element_type=jnp.float32)
+    # XLA's CPU kernel cannot take a transposed left operand, and fails if it folds one in, from either side.
+    fenced = jax.lax.optimization_barrier if platform() == "cpu" else lambda x: x
+    left, right = fenced(left.astype(jnp.bfloat16)), right.astype(jnp.bfloat16)
+    return fenced(jnp.matmul(left, right, preferred_element_type=jnp.float32))
 
 
 _bfloat16_product.defvjp(

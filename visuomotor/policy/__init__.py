@@ -8,5 +8,6 @@ __getattr__ = lazy_exports(
     settings_of="visuomotor.policy.training",
     outlines="visuomotor.policy.training",
     evaluate="visuomotor.policy.evaluation",
+    Network="visuomotor.policy.inference",
 )
 __all__ = ["evaluate", "train"]

@@ -9,6 +9,7 @@ from jaxtyping import Bool, Float32
 
 from visuomotor.data.clips import ClipSource, Picks
 from visuomotor.data.normalization import ActionRange
+from visuomotor.data.sampling import ClipPool
 from visuomotor.policy.robot import widened
 
 _CACHE_BYTES = 2**28
@@ -34,6 +35,11 @@ class Chunks:
         rows = zip(*(column.tolist() for column in picks), strict=True)
         chunks = np.array([self._episode(source, number)[step : step + self.horizon] for source, number, step in rows])
         return np.nan_to_num(chunks), ~np.isnan(chunks)
+
+    def mean(self, source: int, episodes: np.ndarray) -> Float32[np.ndarray, " width"]:
+        """The mean action in a sample of some episodes."""
+        actions, mask = self(ClipPool(source, self.sources[source], episodes).spread(4096))
+        return actions.sum((0, 1)) / np.maximum(mask.sum((0, 1)), 1)
 
     def _read(self, source: int, number: int) -> Float32[np.ndarray, "steps+horizon width"]:
         """With NaN for what is masked."""

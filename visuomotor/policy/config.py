@@ -1,10 +1,12 @@
 """A policy's settings. The defaults are UVT's on VLA-Adapter's head; docs/config.md explains each."""
 
 import dataclasses
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, TypeVar
 
 from visuomotor.config import FeatureConfig, OptimizerConfig, TrainConfig
 from visuomotor.settings import bounded
+
+Config = TypeVar("Config", bound=TrainConfig)
 
 FEATURES = "features"  # In place of a VLM's name: a small transformer over DINOv2 features.
 _FINE_TUNING = OptimizerConfig(learning_rate=1e-4)
@@ -88,7 +90,7 @@ class PolicyConfig(ChunkConfig):
             raise ValueError("An auxiliary head reads the query tokens. Set backbone.queries to 1 or more.")
 
 
-def without_recomputing(config: PolicyConfig) -> PolicyConfig:
+def without_recomputing(config: Config) -> Config:
     """For inference. A scan would stack, and so copy, all the weights in every call."""
     return dataclasses.replace(config, compute=dataclasses.replace(config.compute, scan=False, remat=False))
 

@@ -1,8 +1,9 @@
 """Decides, when a run begins, which of each source's cameras and fields a policy sees."""
 
 import dataclasses
+import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from jaxtyping import Int
@@ -31,9 +32,9 @@ def _wrist_cameras(dataset: Dataset) -> list[str]:
     return [name for name in dataset.camera_names if "wrist" in name.lower() and name != dataset.camera]
 
 
-def _sole_instruction(dataset: Dataset, episodes: Int[np.ndarray, " n"]) -> str | None:
-    first = dataset[episodes[0]].instruction
-    return first if all(dataset[number].instruction == first for number in episodes) else None
+def _sole(instructions: Iterator[str]) -> str | None:
+    first = next(instructions)
+    return first if all(other == first for other in instructions) else None
 
 
 def camera_slots(datasets: Sequence[Dataset], config: ObservationConfig) -> list[list[str]]:
@@ -69,14 +70,20 @@ def state_selectors(dataset: Dataset, config: ObservationConfig) -> list[Selecto
 
 
 def describe_robots(
-    sources: Sequence[ClipSource], trained: Sequence[Int[np.ndarray, " episodes"]], config: ObservationConfig
+    sources: Sequence[ClipSource],
+    trained: Sequence[Int[np.ndarray, " episodes"]],
+    config: ObservationConfig,
+    instruction: Callable[[int, int], str] | None = None,
 ) -> list[Robot]:
+    """`instruction` gives that of a source's episode, if it is not the dataset's own."""
     slots = camera_slots([source.dataset for source in sources], config)
-    return [_describe(*own, config) for own in zip(sources, trained, slots, strict=True)]
+    said = instruction or (lambda source, episode: sources[source].dataset[episode].instruction)
+    soles = [_sole(map(functools.partial(said, n), episodes.tolist())) for n, episodes in enumerate(trained)]
+    return [_describe(*own, config) for own in zip(sources, trained, slots, soles, strict=True)]
 
 
 def _describe(
-    source: ClipSource, episodes: Int[np.ndarray, " n"], cameras: list[str], config: ObservationConfig
+    source: ClipSource, episodes: Int[np.ndarray, " n"], cameras: list[str], sole: str | None, config: ObservationConfig
 ) -> Robot:
     dataset, state = source.dataset, state_selectors(source.dataset, config)
     if config.state and not state and not dataset.record.state and dataset.action_dim:
@@ -100,7 +107,7 @@ def _describe(
         dimensions=dataset.dimension_mask.tolist(),
         layout=dataset.layout_widths,
         record=stated(dataset.record),
-        instruction=_sole_instruction(dataset, episodes),
+        instruction=sole,
         recording=recording_of(dataset),
     )
 

@@ -10,7 +10,6 @@ from jaxtyping import Bool, Float
 from visuomotor import cluster, hosts
 from visuomotor.backbones.features import features_at_hand
 from visuomotor.data.clips import ClipSource, Picks
-from visuomotor.data.sampling import ClipPool
 from visuomotor.data.sources import Paths
 from visuomotor.errors import UserError
 from visuomotor.nn.calls import in_calls
@@ -96,10 +95,7 @@ def _evaluated(offline: Offline) -> dict[str, Any]:
     run, scored, sections = offline.network.run, [], []
     for picks, score in scores.held_out(run, offline.sources, offline.network.config.eval_samples):
         number = int(picks.source[0])
-        known, real = offline.chunks(
-            ClipPool(number, offline.sources[number], offline.splits[number].train).spread(4096)
-        )
-        mean, (actions, mask) = known.sum((0, 1)) / np.maximum(real.sum((0, 1)), 1), offline.chunks(picks)
+        mean, (actions, mask) = offline.chunks.mean(number, offline.splits[number].train), offline.chunks(picks)
         predictions = {"mean_action": mean, "policy": offline.predict(picks)}
         scored.append(own := score({name: errors(values, actions, mask, mean) for name, values in predictions.items()}))
         pictures = _episode_plots(picks, predictions["policy"], actions, mask)

@@ -1,5 +1,6 @@
 """A trained policy, for use on a robot's observations."""
 
+import collections
 import functools
 import logging
 import time
@@ -17,9 +18,10 @@ from visuomotor.policy.backbones import Observation
 from visuomotor.policy.config import PolicyConfig, Sizes, without_recomputing
 from visuomotor.policy.labels import find_target
 from visuomotor.policy.model import PolicyModel, build_model
-from visuomotor.policy.robot import stored_robots, widened
+from visuomotor.policy.robot import Robot, stored_robots, widened
 from visuomotor.policy.senses import open_senses
 from visuomotor.policy.weights import read_variables
+from visuomotor.presets import find_system
 from visuomotor.settings import validate
 from visuomotor.storage import PathLike
 from visuomotor.train.compilation import use_compilation_cache
@@ -35,8 +37,6 @@ class Network:
     """A run's latest weights, with the preprocessing that it recorded."""
 
     def __init__(self, run: Run) -> None:
-        if (system := run.record["config"].get("system")) != PolicyConfig.system:
-            raise UserError(f"{run.path} is a run of {system}, not of a policy. Train one, such as uvt/small.")
         use_compilation_cache()
         self.run, self.step, self.config = run, run.latest()[1], validate(PolicyConfig, run.record["config"])
         self.robots, self.senses = stored_robots(run.record, run.path), open_senses(self.config, run.backbone)
@@ -48,7 +48,7 @@ class Network:
         self.model = build_model(
             without_recomputing(self.config), self.sizes, find_target(self.config.target.kind).model, self.senses.vlm
         )
-        self.variables = read_variables(run, self.model)
+        self.variables, self.counts = read_variables(run, self.model), collections.Counter[str]()
 
     def __call__(self, observation: Observation) -> Float32[np.ndarray, "batch horizon action"]:
         """Normalised chunks. Batches are padded to a power of two, so that few are compiled."""
@@ -57,6 +57,23 @@ class Network:
             return _act(self.model, self.variables, dict(zip(observation, arrays, strict=True)))
 
         return in_calls(act, 1 << (len(observation["state"]) - 1).bit_length(), *observation.values())
+
+    def respond(self, parsed: Sequence[requests.Request], robot: Robot) -> Float32[np.ndarray, "batch horizon action"]:
+        senses, filmed = self.senses, np.tile(np.array(list(map(bool, robot.cameras)), bool), (len(parsed), 1))
+        frames = np.zeros((*filmed.shape, senses.size, senses.size, 3), np.uint8)
+        for row, slot in np.argwhere(filmed):
+            frames[row, slot] = senses.resize(parsed[row].frames[slot])
+        text = senses.text([one.instruction for one in parsed], filmed, stretch=True)
+        return self(
+            {"text": text, "cameras": senses.see(frames), "filmed": filmed} | body_of(parsed, robot, self.sizes)
+        )
+
+
+def body_of(parsed: Sequence[requests.Request], robot: Robot, sizes: Sizes) -> Observation:
+    return {
+        "state": robot.standard_state(np.stack([one.state for one in parsed]), sizes.state),
+        "dimensions": np.tile(widened(np.array(robot.dimensions), sizes.action), (len(parsed), 1)),
+    }
 
 
 class Policy:
@@ -69,7 +86,7 @@ class Policy:
         if (source := source or (next(iter(acting)) if len(acting) == 1 else "")) not in acting:
             raise UserError(f"Say which robot this is, with --source or source=. The run has: {', '.join(acting)}.")
         self.network, (self.robot, self._scale) = network, acting[source]
-        self._prompt, self._gripper = prompt or self.robot.instruction, gripper
+        self._prompt, self._gripper, self.counts = prompt or self.robot.instruction, gripper, network.counts
         if gripper not in ("", *_LIBERO_SIGNS):
             raise UserError(f"The gripper cannot be {gripper!r}. Say what its stored value 1 means: open or closed.")
         self._extremes = np.outer([-1, 1], np.ones(network.sizes.action))
@@ -105,27 +122,15 @@ class Policy:
         return {
             "actions": self.act([observation])[0],
             "policy_timing": {"infer_ms": 1e3 * (time.perf_counter() - began)},
+            **self.counts,
         }
 
     def act(self, observations: Sequence[Mapping[str, Any]]) -> Float32[np.ndarray, "batch horizon dim"]:
         """`infer` for several observations at once."""
-        senses, sizes, robot = self.network.senses, self.network.sizes, self.robot
         if isinstance(observations, Mapping) or not len(observations):
             raise UserError("act() takes a list of one or more observations. infer() takes one.")
-        parsed = [requests.parse_request(one, robot, self._prompt) for one in observations]
-        filmed = np.tile(np.array(list(map(bool, robot.cameras)), bool), (len(parsed), 1))
-        frames = np.zeros((*filmed.shape, senses.size, senses.size, 3), np.uint8)
-        for row, slot in np.argwhere(filmed):
-            frames[row, slot] = senses.resize(parsed[row].frames[slot])
-        chunks = self.network(
-            {
-                "text": senses.text([one.instruction for one in parsed], filmed, stretch=True),
-                "cameras": senses.see(frames),
-                "filmed": filmed,
-                "state": robot.standard_state(np.stack([one.state for one in parsed]), sizes.state),
-                "dimensions": np.tile(widened(np.array(robot.dimensions), sizes.action), (len(parsed), 1)),
-            }
-        )
+        parsed = [requests.parse_request(one, self.robot, self._prompt) for one in observations]
+        chunks = self.network.respond(parsed, self.robot)
         if not np.isfinite(chunks).all():
             raise UserError(
                 f"The policy's actions are not finite, so the weights in {self.network.run.path} are damaged."
@@ -155,8 +160,11 @@ def load_policy(workdir: PathLike, source: str = "", prompt: str = "", gripper: 
         gripper: `open` or `closed`, whichever 1 means in data whose last action runs from 0 to 1. Commands then have
             LIBERO's gripper: -1 when open and 1 when closed.
     """
-    policy = Policy(Network(run := open_run(workdir)), source, prompt, gripper)
+    if not hasattr(system := find_system(name := (run := open_run(workdir)).record["config"].get("system")), "Network"):
+        raise UserError(f"{run.path} is a run of {name}, not of a policy. Train one, such as uvt/small.")
+    policy = Policy(system.Network(run), source, prompt, gripper)
     if note := run.unfinished():
         log.warning(f"{run.path}: {note}")
     policy.infer(policy.example())
+    policy.counts.clear()
     return policy

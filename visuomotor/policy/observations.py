@@ -41,7 +41,7 @@ class Observations:
         robots: Sequence[Robot],
         senses: Senses,
         sizes: Sizes,
-        featurize: Featurize,
+        featurize: Featurize | None,
     ) -> None:
         self.sources, self.robots, self.senses, self.sizes = sources, robots, senses, sizes
         self._views = {
@@ -90,10 +90,28 @@ class Observations:
             "dimensions": self._dimensions[picks.source],
         }
 
+    @property
+    def all_filmed(self) -> bool:
+        return all(view.filmed.all() for view in self._views.values())
+
+    def filmed(self, picks: Picks) -> Bool[np.ndarray, "picks cameras"]:
+        filmed = np.zeros((len(picks.source), self.sizes.cameras), bool)
+        for (number, slot), view in self._views.items():
+            filmed[picks.source == number, slot] = view.filmed[picks.episode[picks.source == number]]
+        return filmed
+
+    def stored_frames(self, source: int, episode: int, step: int) -> list[images.Image]:
+        """Of the cameras that filmed the episode."""
+        views = (view for (number, _), view in self._views.items() if number == source and view.filmed[episode])
+        return [self._stored_frame(view, episode, step) for view in views]
+
+    def _stored_frame(self, view: _View, number: int, step: int) -> images.Image:
+        episode = view.source.dataset[number]
+        return CACHE.read(episode, episode.camera, [step], 0, neighbours=self._all_fit)[0]
+
     def _see(self, view: _View, picks: Picks, seeds: np.ndarray, slot: int) -> Any:
         def frame(number: int, step: int, seed: int) -> images.Image:
-            episode = view.source.dataset[number]
-            image = self.senses.resize(CACHE.read(episode, episode.camera, [step], 0, neighbours=self._all_fit)[0])
+            image = self.senses.resize(self._stored_frame(view, number, step))
             return images.Augmentation.draw(np.random.default_rng([seed, slot])).apply(image) if seed else image
 
         if not view.features:
@@ -110,7 +128,9 @@ class Observations:
         return features[:, 0]
 
 
-def _view(source: ClipSource, split: Split, camera: str, robot: Robot, senses: Senses, featurize: Featurize) -> _View:
+def _view(
+    source: ClipSource, split: Split, camera: str, robot: Robot, senses: Senses, featurize: Featurize | None
+) -> _View:
     dataset, filmed = source.dataset, np.ones(len(source.dataset), bool)
     if camera != dataset.camera or dataset.record.other_camera in robot.cameras:  # Then the two do not take turns.
         if (damaged := split.episodes[dataset.damaged_in(camera)[split.episodes]]).size and not dataset.skip_damaged:
@@ -119,6 +139,6 @@ def _view(source: ClipSource, split: Split, camera: str, robot: Robot, senses: S
         filmed = dataset.filmed_by(camera)
         source = dataclasses.replace(source, dataset=dataclasses.replace(dataset, record=record))
     own = Split(*(episodes[filmed[episodes]] for episodes in split))
-    if isinstance(senses, FeatureSenses) and len(own.episodes):
+    if featurize and isinstance(senses, FeatureSenses) and len(own.episodes):
         return _View(source, filmed, featurize([source], [own], senses.extractor))
     return _View(source, filmed, None)

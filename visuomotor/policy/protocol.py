@@ -7,6 +7,7 @@ import numpy as np
 
 from visuomotor.errors import UserError
 
+EPISODE = "episode"
 MAX_MESSAGE_BYTES = 2**26
 _MOST_ITEMS = 2**16  # In all of a message's maps and lists.
 

@@ -9,6 +9,7 @@ from jaxtyping import Float32
 from visuomotor.data import images
 from visuomotor.data.frames import short_name
 from visuomotor.errors import UserError
+from visuomotor.policy.protocol import EPISODE
 from visuomotor.policy.robot import Robot
 from visuomotor.policy.senses import MAX_INSTRUCTION
 
@@ -21,6 +22,7 @@ class Request(NamedTuple):
     frames: list[images.Image | None]  # One for each slot.
     state: Float32[np.ndarray, " state"]
     instruction: str
+    episode: str | None  # Tells the requests of one episode from others, for a policy that remembers.
 
 
 def camera_keys(robot: Robot) -> dict[str, list[str]]:
@@ -51,7 +53,9 @@ def parse_request(request: Any, robot: Robot, default: str | None) -> Request:
     )
     prompt = _text(_find(request, [PROMPT])[1]) if default is None or PROMPT in request else default
     prompt = "" if robot.instruction == "" else prompt  # A policy that never read one would only be put off.
-    return Request(list(map(cameras.get, robot.cameras)), state, prompt)
+    return Request(
+        list(map(cameras.get, robot.cameras)), state, prompt, str(request[EPISODE]) if EPISODE in request else None
+    )
 
 
 def _find(request: Mapping[str, Any], keys: Sequence[str]) -> tuple[str, Any]:

@@ -32,7 +32,7 @@ def held_out(run: Run, sources: Sequence[ClipSource], most: int) -> Iterator[tup
 
 
 def write_results(
-    run: Run, scores: Sequence[Score], metrics: Sequence[str], finding: Callable[[Rows], str]
+    run: Run, scores: Sequence[Score], metrics: Sequence[str], finding: Callable[[Rows], str], **more: Any
 ) -> dict[str, Any]:
     """Sources count equally."""
     found: dict[str, dict[str, list[float]]] = {}
@@ -48,6 +48,7 @@ def write_results(
         "findings": list(filter(None, [summary, run.unfinished()])),
         "rows": rows,
         "sources": [score._asdict() for score in scores],
+        **more,
     }
     write_json(run.path / "eval.json", results)
     return results

@@ -84,7 +84,8 @@ async def _converse(policy: Any, worker: Executor, connection: server.ServerConn
         async for message in connection:
             began = time.perf_counter()
             try:
-                reply = await asyncio.get_running_loop().run_in_executor(worker, _answer, policy, message, earlier)
+                answer = functools.partial(_answer, policy, str(connection.id), message, earlier)
+                reply = await asyncio.get_running_loop().run_in_executor(worker, answer)
             except Exception as error:  # Whatever one request does, the other clients carry on.
                 is_theirs = isinstance(error, UserError)
                 log.warning(f"A request failed: {str(error)!r}", exc_info=not is_theirs)
@@ -95,9 +96,11 @@ async def _converse(policy: Any, worker: Executor, connection: server.ServerConn
             earlier = {"prev_total_ms": 1e3 * (time.perf_counter() - began)}
 
 
-def _answer(policy: Any, message: str | bytes, earlier: dict[str, float]) -> bytes:
+def _answer(policy: Any, client: str, message: str | bytes, earlier: dict[str, float]) -> bytes:
     if isinstance(message, str):
         raise UserError("A request must be a binary msgpack frame, and this is text.")
     request, began = protocol.unpack(message), time.perf_counter()
+    if isinstance(request, dict):  # No two clients share an episode.
+        request[protocol.EPISODE] = f"{client}/{request.get(protocol.EPISODE)!s:.200}"
     reply = policy.infer(request)
     return protocol.pack(reply | {"server_timing": {"infer_ms": 1e3 * (time.perf_counter() - began), **earlier}})

@@ -13,9 +13,10 @@ from visuomotor.errors import UserError
 from visuomotor.nn import lora
 from visuomotor.nn.trees import joined
 from visuomotor.policy.backbones import Observation
-from visuomotor.policy.model import PRETRAINED, PolicyModel
+from visuomotor.policy.model import PRETRAINED
 from visuomotor.policy.targets import CONSTANTS, Params
 from visuomotor.train.run_folder import Run
+from visuomotor.train.step import Task
 
 log = logging.getLogger(__name__)
 
@@ -37,11 +38,12 @@ def feature_scaling(sample: Observation) -> Params:
     return {CONSTANTS: scalings}
 
 
-def read_variables(run: Run, model: PolicyModel) -> Params:
+def read_variables(run: Run, model: Task, backend: str | None = None) -> Params:
     """The latest checkpoint's, with any LoRA factors multiplied in."""
     span, step = run.latest()
     stored, wanted = (
-        flatten_dict(joined(*trees)) for trees in (run.model(span), jax.eval_shape(model.init, jax.random.key(0)))
+        flatten_dict(joined(*trees))
+        for trees in (run.model(span, backend), jax.eval_shape(model.init, jax.random.key(0)))
     )
     unexpected = [f"{'/'.join(path)} is unexpected" for path in stored if path not in wanted]
     if faults := _misfits(stored, wanted) + unexpected:
@@ -60,14 +62,18 @@ def inherited(parent: Run, fresh: Params, same_labels: bool) -> Params:
     layers |= {path[:2] for path in ours if path[0] == "target" and not same_labels}
     layers |= {path[:3] for path in unfit if path[0] == "head" and _OF_THE_TARGET.fullmatch("".join(path[2:3]))}
     kept = {path: leaf for path, leaf in ours.items() if not {path[:2], path[:3]} & layers}
-    if faults := _misfits(theirs, kept):
+    require_fit(parent, theirs, kept)
+    if layers:
+        log.info(f"These layers do not come from {parent.path}: {', '.join(sorted(map('/'.join, layers)))}.")
+    return jax.device_get(unflatten_dict({path: theirs[path] for path in kept}))
+
+
+def require_fit(parent: Run, theirs: Mapping[Any, Any], ours: Mapping[Any, Any]) -> None:
+    if faults := _misfits(theirs, ours):
         raise UserError(
             f"The weights of init_from, {parent.path}, do not fit this run: {_listed(faults)}. "
             "Match its backbone and head."
         )
-    if layers:
-        log.info(f"These layers do not come from {parent.path}: {', '.join(sorted(map('/'.join, layers)))}.")
-    return jax.device_get(unflatten_dict({path: theirs[path] for path in kept}))
 
 
 def pretrained(params: Params) -> Params:

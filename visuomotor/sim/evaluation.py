@@ -44,8 +44,11 @@ def evaluate(actor: Actor, settings: Rollout, root: Path) -> dict[str, Any]:
     policy = str(actor.metadata.get("policy") or uuid.uuid4().hex)  # Another's server may have changed its weights.
     name = "-".join([settings.suite, *{settings.perturb} - {"none"}, digest(policy, protocol)[:8]])
     folder, trials = root / name, [Trial(task, n) for task in suite.groups for n in range(suite.episodes)]
-    results = {"format_version": FORMAT_VERSION, "name": name, "policy": policy, "protocol": protocol}
-    done = {Trial(one["task"], one["number"]): one for one in _saved(folder / "rollout.json")}
+    results: dict[str, Any] = {"format_version": FORMAT_VERSION, "name": name, "policy": policy, "protocol": protocol}
+    saved = _saved(folder / "rollout.json")
+    done = {Trial(one["task"], one["number"]): one for one in saved.get("episodes", [])}
+    counts = getattr(actor, "counts", collections.Counter())  # Of what the policy has done so far, such as its plans.
+    before = counts.copy()
 
     seen, videos = collections.Counter[str](), {}
     for trial in trials:
@@ -54,7 +57,11 @@ def evaluate(actor: Actor, settings: Rollout, root: Path) -> dict[str, Any]:
             videos[trial] = folder / "videos" / f"{re.sub(r'[^A-Za-z0-9_-]', '_', trial.task)[:200]}-{trial.number}.mp4"
     left = [trial for trial in trials if trial not in done or (trial in videos and not videos[trial].exists())]
 
+    def counted() -> dict[str, int]:
+        return dict(counts - before + collections.Counter(saved.get("counts")))
+
     def save() -> None:
+        results["counts"] = counted()
         write_json(folder / "rollout.json", results | {"episodes": [done[one] for one in trials if one in done]})
 
     try:
@@ -71,6 +78,7 @@ def evaluate(actor: Actor, settings: Rollout, root: Path) -> dict[str, Any]:
         if left and done:
             save()
     results |= _summary({trial: done[trial]["success"] for trial in trials}, suite, protocol)
+    results["findings"] += [f"{name.replace('_', ' ').capitalize()}: {count:,}." for name, count in counted().items()]
     save()
     _write_report(folder, results, [_strip(path, done[trial]) for trial, path in videos.items()])
     return results | {"episodes": [done[trial] for trial in trials]}
@@ -91,10 +99,10 @@ def _suite(settings: Rollout, metadata: Mapping[str, Any]) -> Suite:
     return libero.suite(settings, metadata)
 
 
-def _saved(path: Path) -> list[dict[str, Any]]:
+def _saved(path: Path) -> dict[str, Any]:
     if (saved := read_json(path) if path.exists() else {}).get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
         raise UserError(f"{path} has format {saved['format_version']}. Upgrade visuomotor, or choose another --output.")
-    return saved.get("episodes", [])
+    return saved
 
 
 def _summary(outcomes: Mapping[Trial, bool], suite: Suite, protocol: Mapping[str, Any]) -> dict[str, Any]:

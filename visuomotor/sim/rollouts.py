@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -10,6 +11,7 @@ from jaxtyping import Float
 
 from visuomotor.data.images import Image
 from visuomotor.errors import UserError
+from visuomotor.policy.protocol import EPISODE
 
 
 class Actor(Protocol):
@@ -88,9 +90,9 @@ def _play(suite: Suite, trials: Sequence[Trial], filmed: Callable[[Trial], bool]
                 stack.callback(environment.close)
             environment.reset(trial.number)
             plan: list[np.ndarray] = []
-            success, steps, film = False, 0, []
+            success, steps, film, own = False, 0, [], {EPISODE: uuid.uuid4().hex}
             while not success and steps < suite.max_steps:
-                plan = plan or list((yield environment.observe()))
+                plan = plan or list((yield environment.observe() | own))
                 success, steps = environment.step(plan.pop(0)), steps + 1
                 film += [environment.picture()] if filmed(trial) else []
             finished.append(Outcome(trial, bool(success), steps, film))

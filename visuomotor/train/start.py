@@ -29,7 +29,7 @@ from visuomotor.workers import worker_count
 log = logging.getLogger(__name__)
 
 Beginning = tuple[dict[str, Any], Sequence[Split], np.ndarray]  # More of run.json, and what episodes.npz holds.
-Regroup = Callable[[list[Split], np.ndarray], list[Split]]  # Other splits, from the usual ones and the ids seen before.
+Splitter = Callable[[np.ndarray], list[Split]]  # A system's own splits, from the ids that were trained on before.
 
 
 def checked_run(path: Path, config: TrainConfig) -> Run | None:
@@ -70,12 +70,13 @@ def writable_run(
     parent: Run | None,
     seen: Sequence[int] | np.ndarray = (),
     decide: Callable[[Sequence[Split]], dict[str, Any]] = lambda splits: {},
-    regroup: Regroup | None = None,
+    splitter: Splitter | None = None,
+    paths: Sequence[Path] = (),
 ) -> Iterator[Run]:
     """Starts or continues a run, and holds its lock.
 
     `inputs` names, by content, what else the weights depend on. `seen` has the episodes that any model among those was
-    trained on, which are never held out. What `decide` returns is recorded when the run begins.
+    trained on, which are never held out. What `decide` returns is recorded when the run begins. `paths` lead to the sources, if those are not their own.
     """
     inputs = inputs | {"data": identity(sources)}
     inputs["init_from"] = f"{parent.record['id']} at step {parent.latest()[1]}" if parent else ""
@@ -85,13 +86,13 @@ def writable_run(
 
     def begin() -> Beginning:
         inherited = np.union1d(*(np.array(ids, np.uint64) for ids in (parent.trained_ids() if parent else (), seen)))
-        splits, decided = plan_data(sources, config, inherited, regroup)
+        splits, decided = plan_data(sources, config, inherited, splitter)
         trained = [source.dataset.ids[split.train] for source, split in zip(sources, splits, strict=True)]
         return decided | decide(splits), splits, np.unique(np.concatenate([inherited, *trained]))
 
     for source in sources:
         require_outside(path, source.dataset.root)
-    data = [(source.dataset.name, source.dataset.path) for source in sources]
+    data = [(one.dataset.name, paths[n] if paths else one.dataset.path) for n, one in enumerate(sources)]
     with held_run(path, config, data, spans, inputs, begin, free) as run:
         if hosts.is_first():
             log.info(mixture_table(sources, run.splits(), run.block(sources)).as_text())
@@ -137,12 +138,11 @@ def held_run(
 
 
 def plan_data(
-    sources: Sequence[ClipSource], config: TrainConfig, inherited: np.ndarray, regroup: Regroup | None = None
+    sources: Sequence[ClipSource], config: TrainConfig, inherited: np.ndarray, splitter: Splitter | None = None
 ) -> tuple[list[Split], dict[str, Any]]:
     """What is decided once, when a run begins: its episodes, its sources' shares, and their action ranges."""
     data = config.data
-    splits = split_episodes(sources, data.held_out_fraction, data.fold, inherited)
-    splits = regroup(splits, inherited) if regroup else splits
+    splits = splitter(inherited) if splitter else split_episodes(sources, data.held_out_fraction, data.fold, inherited)
     shares = source_shares(sources, splits, data)
     if data.max_clips:
         splits = subset(sources, splits, shares, data.max_clips, data.subset_seed)

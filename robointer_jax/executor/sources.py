@@ -1,0 +1,109 @@
+"""An executor's datasets, with their annotations where they have any."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from robointer_jax.annotated import Annotated
+from robointer_jax.annotation import Annotation
+from robointer_jax.executor.config import ExecutorConfig
+from robointer_jax.formats.source import NoAnnotations
+from robointer_jax.plans import Plan
+from robointer_jax.tables import Table
+from visuomotor.data.clips import ClipSource
+from visuomotor.data.dataset import Episode
+from visuomotor.data.sources import Paths, listed, open_sources
+from visuomotor.data.splits import Split, split_episodes
+from visuomotor.errors import UserError
+from visuomotor.files import digest
+
+
+class Notes:
+    """A source's annotations, by its episodes' numbers."""
+
+    def __init__(self, annotated: Annotated) -> None:
+        self.annotated = annotated
+        self.table: Table = annotated.table(
+            "", dict.fromkeys(("instruction", "subtask", "content"), pa.string()), _summary
+        )
+        self.episodes = self.table.rows["episode"].to_numpy()
+        self._rows = dict(zip(self.episodes.tolist(), range(len(self.episodes)), strict=True))
+
+    def plan(self, episode: int, step: int) -> Plan:
+        return self.annotated.read(self.table.rows["annotation"][self._rows[episode]].as_py()).at(step)._asdict()
+
+    def instruction(self, episode: int) -> str:
+        return self.table.rows["instruction"][self._rows[episode]].as_py() if episode in self._rows else ""
+
+
+def _summary(annotation: Annotation, episode: Episode) -> Iterator[dict[str, Any]]:
+    arrays = annotation.object_boxes, annotation.gripper_boxes, annotation.path
+    marks = [[np.asarray(value).tolist() for value in one] for one in (*annotation.clips, *annotation.contacts)]
+    subtask = max((clip.subtask for clip in annotation.clips), key=len, default="")
+    yield {
+        "instruction": annotation.instruction,
+        "subtask": subtask,
+        "content": digest(*(x.tobytes() for x in arrays), marks),
+    }
+
+
+class Data(NamedTuple):
+    sources: Sequence[ClipSource]
+    notes: Sequence[Notes | None]
+
+    @property
+    def paths(self) -> list[Path]:
+        """From which they are opened again."""
+        pairs = zip(self.sources, self.notes, strict=True)
+        return [notes.annotated.annotations.path if notes else source.dataset.path for source, notes in pairs]
+
+    def instruction(self, source: int, episode: int) -> str:
+        """The dataset's own, or else the annotation's."""
+        notes = self.notes[source]
+        return self.sources[source].dataset[episode].instruction or (notes.instruction(episode) if notes else "")
+
+    def splits(self, config: ExecutorConfig, seen: np.ndarray) -> list[Split]:
+        """Annotated episodes are split as a planner's are. None whose id is in `seen` is held out."""
+        pairs, data = list(zip(self.sources, self.notes, strict=True)), config.data
+        plain = [source for source, notes in pairs if not notes]
+        usual = iter(split_episodes(plain, data.held_out_fraction, data.fold, seen) if plain else ())
+        return [_by_trajectory(source, notes, config, seen) if notes else next(usual) for source, notes in pairs]
+
+
+def _by_trajectory(source: ClipSource, notes: Notes, config: ExecutorConfig, seen: np.ndarray) -> Split:
+    """A form with a plan has no use for episodes without annotations."""
+    ids, places = source.dataset.ids, notes.table.rows["place"].to_numpy()
+    own = np.where(source.dataset.reserved, -1, ids / 2.0**64) + (np.nan if config.has_plan else 0)
+    own[notes.episodes], own[source.clip_counts == 0] = places, np.nan
+    train, held_out = (np.flatnonzero(side(own, config.data.held_out_fraction)) for side in (np.greater_equal, np.less))
+    if not len(train):
+        raise UserError(f"No annotated episode of {notes.annotated.annotations.path} is left to train on.")
+    return Split(train, held_out[~np.isin(ids[held_out], np.union1d(seen, ids[train]))])
+
+
+def open_data(paths: Paths, config: ExecutorConfig, recorded: Mapping[str, Any] | None = None) -> Data:
+    """A path is a dataset, or annotations that name one. A run that resumes gives its `recorded` identity."""
+    found, places = dict[str, Notes](), []
+    for path in listed(paths):
+        try:
+            annotated = Annotated(path, config.annotations, config.data)
+        except NoAnnotations:
+            if config.has_plan:
+                raise
+            places.append(path)
+        else:
+            found[annotated.dataset.fingerprint] = Notes(annotated)
+            places.append(annotated.dataset.path)
+    sources = open_sources(places, config.data, 1, config.workers, recorded)
+    notes = [found.get(source.dataset.fingerprint) for source in sources]
+    return Data(list(map(_through_its_camera, sources, notes)), notes)
+
+
+def _through_its_camera(source: ClipSource, notes: Notes | None) -> ClipSource:
+    record = source.dataset.record
+    record = dataclasses.replace(record, camera=notes.annotated.camera, other_camera=None) if notes else record
+    return dataclasses.replace(source, stride=1, dataset=dataclasses.replace(source.dataset, record=record))
