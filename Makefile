@@ -31,8 +31,10 @@ lint: .venv/dev.installed
 parity: .venv-parity/parity.installed .venv-lerobot/lerobot.installed .venv-openpi/openpi.installed
 	$(PEERS)/pytest tests/parity
 
-bench-loader bench-features bench-policy bench-tracking: bench-%: .venv-parity/parity.installed
+bench-loader bench-features bench-policy bench-tracking bench-generate: bench-%: .venv-parity/parity.installed
 	$(PEERS)/python -m benchmarks.$*
+
+bench-tracking: bench-annotate
 
 bench-lerobot: .venv/dev.installed .venv-lerobot/lerobot.installed
 	$(BIN)/python -m benchmarks.lerobot

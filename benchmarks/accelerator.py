@@ -22,8 +22,9 @@ from visuomotor.config import ComputeConfig, TrainConfig
 from visuomotor.nn import lora
 from visuomotor.nn.precision import resolve_dtype
 from visuomotor.nn.transformer import BlockShape
+from visuomotor.nn.trees import joined
 from visuomotor.policy.config import BackboneConfig, HeadConfig, PolicyConfig, Sizes, without_recomputing
-from visuomotor.policy.model import build_model, joined
+from visuomotor.policy.model import build_model
 from visuomotor.policy.targets import Actions
 from visuomotor.train import costs
 from visuomotor.train.mesh import batch_sharding, make_mesh
@@ -38,12 +39,15 @@ _SIGLIP = TowerShape(768, 12, BlockShape(12, 3072, "gelu_tanh"), 0, 16, 32, "nea
 _LLAMA = BlockShape(
     9, 1536, "silu", True, rms_norm=True, head_dim=64, key_heads=3, rotary_base=1e5, qkv_bias=False, bias=False
 )
-ADAPTER = PolicyConfig(compute=ComputeConfig(remat=True, scan=True)), VlmShape(_SIGLIP, 4, 0, 49280, 576, 30, _LLAMA)
+ADAPTER = (
+    PolicyConfig(compute=ComputeConfig(remat=True, scan=True)),
+    VlmShape(_SIGLIP, 4, 0, 49280, 576, 30, _LLAMA, 8192),
+)
 TINY_ADAPTER = (
     PolicyConfig(
         batch_size=8, backbone=BackboneConfig(image_size=32, lora_rank=2), head=HeadConfig(width=16, layers=1)
     ),
-    VlmShape(TINY[1], 2, 0, 8, 16, 1, dataclasses.replace(_LLAMA, mlp_width=16, head_dim=2)),
+    VlmShape(TINY[1], 2, 0, 8, 16, 1, dataclasses.replace(_LLAMA, mlp_width=16, head_dim=2), 8192),
 )
 
 

@@ -1,7 +1,9 @@
 """A tiny planner: its batches, its loss, its run, and each door to it. Then the executors that use it."""
 
 import json
+import re
 import shutil
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -102,6 +104,16 @@ def test_it_learns_to_plan_and_its_export_answers_alike(planner, annotated, tmp_
     assert capsys.readouterr().out.strip() == model.ask(plans.question("do, it"), image)
     assert list(model.plan(image, robointer_jax.open_annotations(annotated)[0].instruction)) == ["skill", "object_box"]
     assert PIL.Image.open(tmp_path / "b.png").size == (480, 270)
+
+
+def test_the_manuals_example(planner, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("planner").symlink_to(planner)
+    [example] = re.findall(
+        r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs" / "planner.md").read_text(), re.DOTALL
+    )
+    exec(example, scope := {"image": np.zeros((90, 160, 3), np.uint8)})
+    assert scope["answer"]
 
 
 def test_a_model_answers_a_benchmark_once(planner, tmp_path, capsys):

@@ -6,7 +6,7 @@ import re
 from robointer_jax.annotate.project import Project
 from robointer_jax.sheet import Cut, Sheet
 from visuomotor.backbones.pretrained import find_vlm
-from visuomotor.backbones.speaker import Speaker
+from visuomotor.backbones.speaker import Question, Speaker
 from visuomotor.data.images import Image
 from visuomotor.progress import progress
 
@@ -21,7 +21,7 @@ class Drafter:
         """The answer is begun with the clip's skill, which keeps even a small model to a subtask's form."""
         start = f"{cut.skill.verb} the" if cut.skill else ""
         task = f" Its task is: {instruction[:_LONGEST_INSTRUCTION].rstrip('.')}." if instruction else ""
-        question = [image, f"A robot arm is at work.{task} What does it do next? Answer in a few words."]
+        question: Question = [image, f"A robot arm is at work.{task} What does it do next? Answer in a few words."]
         [answer] = self._speaker.answer([question], _MOST_TOKENS, f"It will {start}".rstrip())
         phrase = re.split(r"[.,;:\n]| and ", answer.text)[0]
         return " ".join(f"{start}{phrase}".split()) if phrase.strip() else ""

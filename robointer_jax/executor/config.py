@@ -51,8 +51,8 @@ class ExecutorConfig(TrainConfig):
     form: Literal["vanilla", "ic_e2e", "ec_e2e", "te_modular", "im_modular"] = "vanilla"
     planner: str = ""
     vlm: VlmConfig = VlmConfig(image_size=224)  # noqa: RUF009
-    plan: PlanConfig = PlanConfig()
-    annotations: AnnotationConfig = AnnotationConfig()
+    plan: PlanConfig = PlanConfig()  # noqa: RUF009
+    annotations: AnnotationConfig = AnnotationConfig()  # noqa: RUF009
     observation: ObservationConfig = ObservationConfig(state=False)  # noqa: RUF009
     head: HeadConfig = HeadConfig()
     horizon: int = bounded(16, ge=1, le=1024)

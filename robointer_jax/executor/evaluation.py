@@ -109,7 +109,7 @@ class Offline:
 
 
 def _evaluated(network: Network, data: Data) -> dict[str, Any]:
-    run, config, scored, by_episode = network.run, network.config, [], {}
+    run, config, scored, by_episode = network.run, network.config, [], dict[str, list[Any]]()
     chunks = Chunks(data.sources, [scale for _, scale in network.robots], config.horizon)
     for number, split in enumerate(run.splits()):
         if not len(split.held_out):

@@ -10,7 +10,7 @@ from jaxtyping import Bool
 from robointer_jax import plans
 from robointer_jax.executor.config import EC_E2E, IM_MODULAR, TE_MODULAR, ExecutorConfig
 from visuomotor.backbones import smolvlm
-from visuomotor.backbones.chat import Chat, Encoded, Frame, frame_of
+from visuomotor.backbones.chat import Chat, Encoded, Frame, Part, frame_of
 from visuomotor.backbones.speaker import require_room
 from visuomotor.backbones.vlm import Prompt
 from visuomotor.data.images import Image
@@ -84,7 +84,7 @@ class Prompts:
     def _encoded(self, scene: Scene, plan: str) -> Encoded:
         form, question = self.config.form, plans.question(scene.instruction)
         pictures = [(self.size, self.size)] * (scene.cameras + (form == IM_MODULAR))
-        parts = [*pictures, f"{question} {plan}" if form == TE_MODULAR else question]
+        parts: list[Part] = [*pictures, f"{question} {plan}" if form == TE_MODULAR else question]
         encoded = self.chat.encode(parts, plan if form == EC_E2E else None)
         room = min(self.config.vlm.max_tokens, self.vlm.context)
         require_room(encoded, room, f"The prompt for {scene.instruction[:80]!r}", _REMEDY)

@@ -15,7 +15,7 @@ def passes(
 ) -> Bool[np.ndarray, "samples thresholds"]:
     """Whether at least a share `tolerance` of a chunk's real steps have a mean absolute error under each threshold."""
     errors = np.where(mask, np.abs(predicted - actions), 0).sum(-1) / np.maximum(mask.sum(-1), 1)
-    is_real = mask.any(-1)[..., None]
+    is_real = np.any(mask, -1, keepdims=True)
     return ((errors[..., None] < THRESHOLDS) & is_real).sum(1) >= tolerance * is_real.sum(1) - 1e-9
 
 

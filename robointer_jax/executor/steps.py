@@ -93,9 +93,9 @@ class Steps:
             scenes = self.scenes(picks, plans, frames=is_drawn)
             prompt = self.prompts.batch(scenes, list(map(self.prompts.encode, scenes)), self.frame)
             column = patches()
-            return self.reader.read(prompt, column and column.at(picks.episode, picks.start))
+            return self.reader.read(prompt, column.at(picks.episode, picks.start) if column else None)
 
-        plan = [config.plan.names, config.plan.units, origin or self._notes and self._notes.table.fingerprint]
+        plan = [config.plan.names, config.plan.units, origin or (self._notes and self._notes.table.fingerprint)]
         recipe = {
             "vlm": self._fingerprint,
             "layer": config.head.layer,

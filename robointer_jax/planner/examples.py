@@ -82,7 +82,7 @@ def open_examples(data: Paths, config: PlannerConfig, form: str, seen: np.ndarra
         if not (one.path / DESCRIPTION).exists():
             if not config.annotations.validation:
                 log.warning(
-                    f"If {one.path} asks about the annotated episodes, list its held-out ones in annotations.validation."
+                    f"If {one.path} asks about annotated episodes, list its held-out ones in annotations.validation."
                 )
         elif (own := read_json(one.path / DESCRIPTION)["settings"]["val_fraction"]) != fraction:
             raise UserError(

@@ -72,7 +72,7 @@ def compare(kind: Kind, said: Any, truth: Any, size: tuple[int, int] | None) -> 
 
 
 def answer_rows(path: Path) -> list[tuple[str, dict[str, Any]]]:
-    """JSON lines or a JSON list, of objects with an `id`, an `answer` or `pred`, and perhaps a `task`, each with its place."""
+    """Each with its place: JSON lines or a JSON list, of objects with an `id`, and an `answer` or `pred`."""
     data = path.read_text(encoding="utf-8-sig", errors="replace")
     if data.lstrip().startswith("["):
         rows = [

@@ -34,6 +34,7 @@ def test_a_qwen_planner_with_lora_then_an_executor_that_plans_itself(annotated, 
     own |= {"optimizer__learning_rate": 0.01, "head__query_heads": 2, "steps": 30}
     run = helpers.train(annotated, tmp_path / "executor", **helpers.EXECUTOR | own)
     first, *_, last = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
-    assert last["text"] < 0.6 * first["text"] and "vlm" in (run := open_run(run)).model(run.spans[0])[0]
+    run = open_run(run)
+    assert last["text"] < 0.6 * first["text"] and "vlm" in run.model(run.spans[0])[0]
     reply = load_policy(run.path).infer(helpers.request_at(open_dataset(annotated)[0], 0))
     assert reply["plans"] == 1 and np.isfinite(reply["actions"]).all()

@@ -185,7 +185,7 @@ def open_tensors(folder: Path) -> Iterator[Tensors]:
 
 def tensor_files(folder: Path) -> dict[str, Any]:
     """The mapped file that holds each tensor."""
-    files = {}
+    files: dict[str, Any] = {}
     for path in model_files(folder)[1:]:
         try:
             file = safetensors.safe_open(path, "numpy")

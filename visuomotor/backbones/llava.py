@@ -38,8 +38,8 @@ def _shape(config: Config) -> VlmShape:
     vision, text = _VISION_DEFAULTS | config["vision_config"], config["text_config"]
     tower = parts.siglip_shape(vision, final_norm=False)
     tied = bool(config.get("tie_word_embeddings") or text.get("tie_word_embeddings"))
-    own = parts.decoder_shape(text, "qwen2") | {"connector_width": text["hidden_size"], "newline": True, "tied": tied}
-    return VlmShape(tower, 1, config.get("image_token_index", 151646), **own)
+    own: Config = {"connector_width": text["hidden_size"], "newline": True, "tied": tied}
+    return VlmShape(tower, 1, config.get("image_token_index", 151646), **own, **parts.decoder_shape(text, "qwen2"))
 
 
 def _layout(shape: VlmShape) -> Params:
@@ -86,7 +86,7 @@ def _view(shape: VlmShape, size: Size, image_size: int, alone: bool) -> View:
         return View(IMAGE * (len(whole) + 1), np.vstack([whole, _NEWLINE]), 1, tile, cut)
     rows, columns = canvas[0] // side, canvas[1] // side
     grid = parts.cells(rows * columns, across, across).reshape(rows, columns, across, across, 3)
-    grid = grid.swapaxes(1, 2).reshape(rows * across, -1, 3) + (1, 0, 0)
+    grid = grid.swapaxes(1, 2).reshape(rows * across, -1, 3) + np.array([1, 0, 0])
     fit = min(len(grid) / height, grid.shape[1] / width)
     top, left = ((room - int(round(own * fit, 7))) // 2 for room, own in zip(grid.shape, size, strict=False))
     lines = grid[top : len(grid) - top, left : grid.shape[1] - left]

@@ -73,11 +73,11 @@ def _view(shape: VlmShape, size: Size, image_size: int, alone: bool) -> View:
     (side, longest), (height, width) = _sides(shape, image_size), size
     shorter = int(longest / (width / height) if width >= height else longest * (width / height))
     shorter = max(shorter + shorter % 2, 1)
-    order = 1 if width >= height else -1
-    rows, columns = (math.ceil(shorter / side), longest // side)[::order]
+    fitted = (shorter, longest) if width >= height else (longest, shorter)
+    rows, columns = (math.ceil(length / side) for length in fitted)
 
     def cut(image: Image) -> list[Image]:
-        image = resize(resize(image, (shorter, longest)[::order]), (rows * side, columns * side))
+        image = resize(resize(image, fitted), (rows * side, columns * side))
         return [*parts.squares(image, side), resize(image, (side, side))] if longest > side else [image]
 
     grid, across = (rows, columns) if longest > side else (0, 0), side // shape.token_side

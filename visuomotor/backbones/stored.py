@@ -71,7 +71,7 @@ def opened(folder: Path, layout: Params, renames: Mapping[str, str], spare: tupl
     """The layout, ready to be read. `renames` lead from other releases' names, and `spare` tensors may be there."""
 
     def published(name: str) -> str:
-        return functools.reduce(lambda name, rule: re.sub(*rule, name), renames.items(), name)
+        return functools.reduce(lambda name, rule: re.sub(rule[0], rule[1], name), renames.items(), name)
 
     files = {published(name): file.get_slice(name) for name, file in hub.tensor_files(folder).items()}
     shapes = {name: functools.partial(np.broadcast_to, np.float32(0), one.get_shape()) for name, one in files.items()}
@@ -91,7 +91,7 @@ def write_tensors(folder: Path, layout: Params, params: Params, dtype: Any) -> N
         name: f"model-{number:05d}-of-{numbers[-1]:05d}.safetensors" if numbers[-1] > 1 else "model.safetensors"
         for name, number in zip(sizes, numbers, strict=True)
     }
-    pairs = list(zip(jax.tree.leaves(layout), jax.tree.structure(layout).flatten_up_to(params), strict=True))
+    pairs = list(zip(jax.tree.leaves(layout), jax.tree.leaves(params), strict=True))
     for file in dict.fromkeys(files.values()):
         tensors = {name: np.empty(shape, dtype) for name, shape in tensor_shapes(layout).items() if files[name] == file}
         for place, values in pairs:

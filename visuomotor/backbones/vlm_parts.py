@@ -22,8 +22,13 @@ Size = tuple[int, int]  # Height and width.
 ACTIVATIONS = {"gelu_pytorch_tanh": "gelu_tanh", "gelu": "gelu", "silu": "silu"}
 SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 # transformers leaves out of a config.json what equals its defaults.
-_DECODER_DEFAULTS = {"num_hidden_layers": 32, "num_attention_heads": 32, "hidden_act": "silu", "rms_norm_eps": 1e-6}
-_SIGLIP_DEFAULTS = {"num_hidden_layers": 12, "image_size": 224, "hidden_act": "gelu_pytorch_tanh"}
+_DECODER_DEFAULTS: Config = {
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "hidden_act": "silu",
+    "rms_norm_eps": 1e-6,
+}
+_SIGLIP_DEFAULTS: Config = {"num_hidden_layers": 12, "image_size": 224, "hidden_act": "gelu_pytorch_tanh"}
 
 dense, norm = functools.partial(hub.dense, Stored.take), functools.partial(hub.norm, Stored.take)
 

@@ -47,7 +47,9 @@ def evaluate(actor: Actor, settings: Rollout, root: Path) -> dict[str, Any]:
     results: dict[str, Any] = {"format_version": FORMAT_VERSION, "name": name, "policy": policy, "protocol": protocol}
     saved = _saved(folder / "rollout.json")
     done = {Trial(one["task"], one["number"]): one for one in saved.get("episodes", [])}
-    counts = getattr(actor, "counts", collections.Counter())  # Of what the policy has done so far, such as its plans.
+    counts: Any = getattr(
+        actor, "counts", collections.Counter()
+    )  # Of what the policy has done so far, such as its plans.
     before = counts.copy()
 
     seen, videos = collections.Counter[str](), {}

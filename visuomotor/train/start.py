@@ -76,7 +76,8 @@ def writable_run(
     """Starts or continues a run, and holds its lock.
 
     `inputs` names, by content, what else the weights depend on. `seen` has the episodes that any model among those was
-    trained on, which are never held out. What `decide` returns is recorded when the run begins. `paths` lead to the sources, if those are not their own.
+    trained on, which are never held out. What `decide` returns is recorded when the run begins.
+    `paths` lead to the sources, if those are not their own.
     """
     inputs = inputs | {"data": identity(sources)}
     inputs["init_from"] = f"{parent.record['id']} at step {parent.latest()[1]}" if parent else ""
