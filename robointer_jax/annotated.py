@@ -1,10 +1,14 @@
 """Annotations as training reads them: paired with their episodes, and split by trajectory."""
 
+import contextlib
 import functools
+import re
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
+from jaxtyping import UInt64
 
 from robointer_jax.annotation import Annotation
 from robointer_jax.opening import open_annotations
@@ -13,15 +17,42 @@ from robointer_jax.tables import Table, cached_table, stamp
 from robointer_jax.vqa.generating import place_of
 from visuomotor.config import DataConfig
 from visuomotor.data.dataset import Episode
+from visuomotor.errors import UserError
 from visuomotor.progress import progress
 from visuomotor.storage import PathLike, any_path
 
 # `place` is that of `place_of`, and `id` the episode's.
 COLUMNS = {"annotation": pa.int64(), "episode": pa.int64(), "id": pa.uint64(), "place": pa.float64()}
 _REMEMBERED = 1024
+_KEYS = {
+    "--data": "--config.annotations.frames",
+    "--camera": "--config.data.camera",
+    "--skip-damaged": "--config.data.skip_damaged=True",
+}
+
+
+class Seen(NamedTuple):
+    """What a model has trained on."""
+
+    ids: UInt64[np.ndarray, " episodes"]
+    asked_from: float = 1.0  # Questions do not name their episodes' ids. It may have had those of any place from here.
+
+    def among(self, table: Table) -> UInt64[np.ndarray, " more"]:
+        """`ids`, and those of a table's that it may have been asked about."""
+        return np.union1d(self.ids, table.rows["id"].to_numpy()[table.rows["place"].to_numpy() >= self.asked_from])
+
+
+@contextlib.contextmanager
+def _with_config_keys() -> Iterator[None]:
+    """The readers' messages name the options of `visuomotor annotations`."""
+    try:
+        yield
+    except UserError as error:
+        raise type(error)(re.sub(f"({'|'.join(_KEYS)})\\b", lambda match: _KEYS[match[0]], str(error))) from error
 
 
 class Annotated:
+    @_with_config_keys()
     def __init__(self, path: PathLike, config: AnnotationConfig, data: DataConfig) -> None:
         side_files = {"idle": config.idle or None, "validation": config.validation or None}
         self.annotations = annotations = open_annotations(
@@ -32,6 +63,7 @@ class Annotated:
         self._recipe = list(map(stamp, files)), self.dataset.fingerprint, self.camera, data.skip_damaged
         self.read: Callable[[int], Annotation] = functools.lru_cache(_REMEMBERED)(annotations.__getitem__)
 
+    @_with_config_keys()
     def table(
         self, settings: Any, columns: dict[str, Any], rows: Callable[[Annotation, Episode], Iterator[dict[str, Any]]]
     ) -> Table:

@@ -13,9 +13,10 @@ import scipy.special
 
 import robointer_jax
 from robointer_jax import plans
+from robointer_jax.annotated import Seen
 from robointer_jax.executor.evaluation import Offline
 from robointer_jax.executor.planning import Planning
-from robointer_jax.executor.prompts import Scene
+from robointer_jax.executor.prompts import Prompts, Scene
 from robointer_jax.executor.reading import Reader
 from robointer_jax.executor.sources import open_data
 from robointer_jax.planner.batches import WINDOW, Batches
@@ -30,7 +31,7 @@ from visuomotor.policy.client import RemotePolicy
 from visuomotor.presets import find_system
 from visuomotor.train.run_folder import open_run
 
-NONE = np.zeros(0, np.uint64)
+NONE = Seen(np.zeros(0, np.uint64))
 TEXT = helpers.EXECUTOR | {"preset": "robointer/te_modular_small"}
 
 
@@ -193,6 +194,45 @@ def test_the_states_of_a_plans_first_fields_know_nothing_of_the_rest():
     batch = reader([Scene(1, "go", {"skill": skill, "object_box": box}, [image]) for skill, box in said])
     first, same, other = (np.float32(states[seen]) for states, seen in zip(*batch.values(), strict=True))
     assert helpers.relative_error(same, first) < 0.02 < 0.1 < helpers.relative_error(other, first)
+
+
+def test_a_drawn_plan_has_only_the_fields_that_the_planner_writes(annotated):
+    prompts = Prompts(settings(**TEXT, form="im_modular"), Chat(find_vlm("random"), 64))
+    plan, frames = robointer_jax.open_annotations(annotated)[0].at(0)._asdict(), [np.zeros((64, 64, 3), np.uint8)]
+    written = plans.parsed(plans.written(plan, prompts.config.plan), prompts.config.plan)
+    true, planned = (prompts.drawings(Scene(1, "", one, frames))[0] for one in (plan, written))
+    assert true.any() and (true == planned).all() and plan["gripper_box"] is not None
+
+
+def test_what_a_planner_was_asked_about_is_not_held_out(annotated):
+    data = open_data(annotated, config := settings(**TEXT))
+    places = data.notes[0].table.rows["place"].to_numpy()
+    [split] = data.splits(config, data.seen(NONE._replace(asked_from=np.sort(places)[1])))
+    assert split.held_out.tolist() == [places.argmin()] and (places < 0.3).sum() > 1
+
+
+def test_another_planner_is_taken_unless_it_has_seen_held_out_episodes(executor, planner, annotated, tmp_path, capsys):
+    run, other = (
+        shutil.copytree(executor, tmp_path / "run"),
+        shutil.copytree(executor / "backbone/planner", tmp_path / "p"),
+    )
+    command, record = (
+        helpers.train_arguments(annotated, run, planner=other, **TEXT),
+        json.loads((other / "planner.json").read_text()),
+    )
+    (other / "planner.json").write_text(json.dumps(record | {"asked_from": 0}))
+    for _ in range(2):
+        assert "held-out episodes" in helpers.refusal(capsys, command)
+    (other / "planner.json").write_text(json.dumps(record))
+    assert (
+        cli.main(command) == 0
+        and json.loads((run / "backbone/planner/planner.json").read_text())["origin"] != record["origin"]
+    )
+    moved = shutil.copytree(annotated, tmp_path / "moved")
+    assert cli.main(["eval", str(run), "--data", str(moved), f"--config.annotations.frames={moved}"]) == 0
+    assert results(run) == results(executor)
+    unlike = helpers.train_arguments(annotated, tmp_path / "child", **TEXT | {"init_from": run, "head__layer": 2})
+    assert "head.layer: 1 there, 2 here" in helpers.refusal(capsys, unlike)
 
 
 def test_an_image_must_be_one(planner):

@@ -10,9 +10,11 @@ import pyarrow.parquet
 import pytest
 from ml_collections import ConfigDict
 
+import robointer_jax.executor
 import terra_jax
 import uvt_jax
 import visuomotor.policy
+from tests import tabletop
 from tests.helpers import request_at
 from visuomotor.sim import evaluation, rollouts
 from visuomotor.train.metrics import read_metrics
@@ -79,3 +81,34 @@ def test_stored_policies_vaes_and_rollouts(tmp_path, monkeypatch):
     monkeypatch.setattr(evaluation, "_suite", lambda *_: rollouts.Suite({"a": "a"}, 4, 2, 0, 1, 1, None))
     results = visuomotor.rollout(types.SimpleNamespace(metadata={"policy": "stored"}), "rollouts", videos=0)
     assert [episode["success"] for episode in results["episodes"]] == [True, True, True, False]
+
+
+def test_stored_annotations_and_questions(tmp_path):
+    shutil.unpack_archive(Path(__file__).parent / "stored" / "annotations_v1.zip", tmp_path)
+    expected = np.load(tmp_path / "expected.npz")
+    for name, data in (("notes", tmp_path / "tabletop"), ("export", None)):
+        annotation = robointer_jax.open_annotations(tmp_path / name, data=data)[0]
+        assert [clip.skill for clip in annotation.clips] == ["pick", "transfer", "place"]
+        assert annotation.contacts[0].frame == tabletop.CONTACT and "object_box" in annotation.model_labelled
+        for field in ("object_boxes", "gripper_boxes", "path"):
+            np.testing.assert_allclose(getattr(annotation, field), expected[field], atol=0.01)
+        np.testing.assert_array_equal(annotation.masks[5], expected["mask"])
+    np.testing.assert_allclose(robointer_jax.open_annotations(tmp_path / "recording")[0].path, expected["recorded"])
+
+    items = list(robointer_jax.read_vqa(tmp_path / "questions", "train", "llava"))
+    rows = robointer_jax.score_vqa(items, {item.id: item.answer for item in items})
+    assert len(items) == expected["questions"] and rows["all box"]["iou"] == 1
+
+
+def test_a_stored_planner_its_export_and_its_executor(tmp_path, monkeypatch):
+    shutil.unpack_archive(Path(__file__).parent / "stored" / "planners_v1.zip", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    expected, request = np.load("expected.npz"), request_at(visuomotor.open_dataset("data")[0], 3)
+    for name in ("planner", "executor/backbone/planner"):
+        plan = robointer_jax.load_planner(name, "float32").plan(request["observation/primary"], request["prompt"])
+        np.testing.assert_allclose(plan["object_box"], expected["box"])
+    np.testing.assert_allclose(
+        visuomotor.load_policy("executor").infer(request)["actions"], expected["actions"], rtol=0.01
+    )
+    config = json.loads(Path("executor/run.json").read_text())["config"]
+    assert robointer_jax.executor.train(ConfigDict(config | {"steps": 7}), "data", "executor")["step"] == 7

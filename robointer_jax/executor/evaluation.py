@@ -9,13 +9,14 @@ import numpy as np
 from robointer_jax.executor import scores
 from robointer_jax.executor.config import ExecutorConfig
 from robointer_jax.executor.inference import Network
-from robointer_jax.executor.sources import Data, open_data
+from robointer_jax.executor.sources import Data, reopen_data
 from robointer_jax.executor.steps import Plans, Steps
+from robointer_jax.planner.config import MOVABLE
 from robointer_jax.planner.evaluation import spread
 from visuomotor import cluster, hosts
 from visuomotor.data.clips import Picks
 from visuomotor.data.columns import Parts
-from visuomotor.data.sources import Paths, identity
+from visuomotor.data.sources import Paths
 from visuomotor.errors import UserError
 from visuomotor.nn.calls import in_calls
 from visuomotor.policy.chunks import Chunks
@@ -44,16 +45,8 @@ def evaluate(
     if grids:
         raise UserError("--grids is a study of tokenizers, and this run is an executor.")
     with cluster.together(any_path(workdir)):
-        (run := opened_with(workdir, overrides, ["eval_samples", "tolerance"])).latest()
-        config, recorded = validate(ExecutorConfig, run.record["config"]), run.record["inputs"]["data"]
-        opened = open_data(data or [one["path"] for one in run.record["data"]], config, recorded)
-        if [one["content"] for one in identity(opened.sources).values()] != [
-            one["content"] for one in recorded.values()
-        ]:
-            raise UserError(
-                f"This is not the data that {run.path} was split on. Give it with --data, in the same order."
-            )
-        return evaluate_run(run, opened)
+        (run := opened_with(workdir, overrides, ["eval_samples", "tolerance", *MOVABLE])).latest()
+        return evaluate_run(run, reopen_data(run, validate(ExecutorConfig, run.record["config"]), data))
 
 
 def evaluate_run(run: Run, data: Data) -> dict[str, Any]:

@@ -1,24 +1,26 @@
 """Where an executor's VLM and planner come from, and the copies that make its run folder whole."""
 
+import dataclasses
 import re
 from typing import NamedTuple
 
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from robointer_jax.executor.config import ExecutorConfig
+from robointer_jax.annotated import Seen
+from robointer_jax.executor.config import VANILLA, ExecutorConfig
 from robointer_jax.executor.inference import PLANNER
 from robointer_jax.executor.sources import Data
-from robointer_jax.planner.model import PlannerModel, on_host, open_model
+from robointer_jax.planner.model import DESCRIPTION, PlannerModel, on_host, open_model
 from visuomotor.backbones import hub
 from visuomotor.backbones.pretrained import Pretrained, in_folder
 from visuomotor.errors import UserError
-from visuomotor.files import staged
+from visuomotor.files import read_json, staged
 from visuomotor.nn import lora
 from visuomotor.nn.trees import Params, joined
 from visuomotor.policy.weights import require_fit
-from visuomotor.settings import validate
-from visuomotor.storage import remove_folder
+from visuomotor.settings import differences, validate
+from visuomotor.storage import any_path, remove_folder
 from visuomotor.train.run_folder import Run
 
 _OF_THE_ROBOT = re.compile("actions_in|actions_out|places|state")  # Layers that may start anew under `init_from`.
@@ -28,28 +30,49 @@ class Origin(NamedTuple):
     vlm: Pretrained
     fingerprint: str
     planner: PlannerModel | None  # If one is to be copied into the run.
-    seen: np.ndarray  # The ids of the episodes that either has trained on.
+    seen: Seen  # By either.
 
 
 def find_origin(config: ExecutorConfig, before: Run | None, parent: Run | None) -> Origin:
-    """A run that resumes with the same names needs neither the models that it began with nor a network."""
+    """A run that resumes needs no network, nor a planner's folder that is gone. One that is there may have changed."""
     stored = validate(ExecutorConfig, before.record["config"]) if before and before.saved_steps() else None
-    is_kept = bool(before and hub.has_model(before.backbone / PLANNER)) and stored and stored.planner == config.planner
-    needs_planner = config.has_plan and config.planner and not config.plans_itself
-    planner = _planner(config) if needs_planner and not is_kept else None
-    seen = planner.trained_ids if planner else np.zeros(0, np.uint64)
-    if before and stored and _vlm_name(stored) == _vlm_name(config):
-        return Origin(in_folder(before.backbone), before.record["inputs"]["backbone"], planner, seen)
-    if parent and (system := parent.record["config"].get("system")) != config.system:
-        raise UserError(f"init_from is a run of {system}. Give an executor's, and a planner's as --config.planner.")
-    if not (name := _vlm_name(config)):
+    is_news = bool(config.planner) and (
+        not stored or stored.planner != config.planner or any_path(config.planner).exists()
+    )
+    planner = _planner(config) if is_news and config.form != VANILLA else None
+    if not planner and config.starts_as_planner and not (stored and config.planner):
         raise UserError(f"The form {config.form} starts from a planner. Set --config.planner to its run or export.")
-    model = _planner(config) if config.starts_as_planner else open_model(name)
-    return Origin(model.vlm, model.fingerprint, planner, np.union1d(seen, model.trained_ids))
+    model = (
+        planner
+        if config.starts_as_planner
+        else None
+        if stored and stored.vlm.model == config.vlm.model
+        else open_model(config.vlm.model)
+    )
+    ids, places = zip(Seen(np.zeros(0, np.uint64)), *(one.seen for one in (planner, model) if one), strict=True)
+    seen, copied = (
+        Seen(np.unique(np.concatenate(ids)), min(places)),
+        planner if config.has_plan and not config.plans_itself else None,
+    )
+    if not model:
+        assert before
+        return Origin(in_folder(before.backbone), before.record["inputs"]["backbone"], copied, seen)
+    if parent:
+        _require_alike(parent, config, model.fingerprint)
+    return Origin(model.vlm, model.fingerprint, copied, seen)
 
 
-def _vlm_name(config: ExecutorConfig) -> str:
-    return config.planner if config.starts_as_planner else config.vlm.model
+def _require_alike(parent: Run, config: ExecutorConfig, backbone: str) -> None:
+    """What the weights' shapes would not show."""
+    if (system := parent.record["config"].get("system")) != config.system:
+        raise UserError(f"init_from is a run of {system}. Give an executor's, and a planner's as --config.planner.")
+    theirs = validate(ExecutorConfig, parent.record["config"])
+    there = {"head": dataclasses.asdict(theirs.head), "backbone": parent.record["inputs"]["backbone"]}
+    free = ["head.draws", "head.dropout", "head.guidance", "head.sampling_steps"] + ["backbone"] * (
+        not theirs.is_frozen
+    )
+    if changes := differences(there, {"head": dataclasses.asdict(config.head), "backbone": backbone}, free):
+        raise UserError(f"The weights of init_from, {parent.path}, do not fit this run. Match its settings:{changes}")
 
 
 def _planner(config: ExecutorConfig) -> PlannerModel:
@@ -67,17 +90,22 @@ def _planner(config: ExecutorConfig) -> PlannerModel:
     return model
 
 
-def keep(origin: Origin, run: Run, config: ExecutorConfig, data: Data) -> None:
-    """A VLM that is tuned has its weights in the checkpoints."""
-    held_out = [source.dataset.ids[split.held_out] for source, split in zip(data.sources, run.splits(), strict=True)]
-    if leaked := np.isin(np.concatenate(held_out), origin.seen).sum():
+def require_unseen(origin: Origin, run: Run, data: Data) -> None:
+    """For a run that has its splits, and may be getting another planner."""
+    held_out = [source.dataset.ids[split.held_out] for source, split in zip(data.sources, run.splits(), strict=False)]
+    if leaked := np.isin(np.concatenate(held_out), data.seen(origin.seen)).sum():
         raise UserError(f"The planner has trained on {leaked:,} of this run's held-out episodes. Choose a new workdir.")
+
+
+def keep(origin: Origin, run: Run, config: ExecutorConfig) -> None:
+    """A VLM that is tuned has its weights in the checkpoints."""
     if not hub.has_model(run.backbone):
         with staged(run.backbone, exclusive=True, last="config.json") as draft:
             (origin.vlm.write if config.is_frozen else origin.vlm.describe_in)(draft, config.vlm.image_size)
-    if origin.planner:
-        remove_folder(run.backbone / PLANNER, "config.json")
-        with staged(run.backbone / PLANNER, exclusive=True, last="config.json") as draft:
+    kept = read_json(folder / DESCRIPTION).get("origin") if hub.has_model(folder := run.backbone / PLANNER) else None
+    if origin.planner and origin.planner.fingerprint != kept:
+        remove_folder(folder, "config.json")
+        with staged(folder, exclusive=True, last="config.json") as draft:
             origin.planner.write(draft)
 
 

@@ -61,8 +61,11 @@ class Prompts:
         return self.chat.batch(rows, images if any(images) else None, frame)
 
     def drawings(self, scene: Scene) -> list[Image]:
-        is_drawn = self.config.form == IM_MODULAR and scene.plan and len(scene.frames)
-        return [plans.drawn(scene.frames[0], scene.plan or {})] if is_drawn else []
+        """Of the config's fields alone, rounded as a planner's are."""
+        if self.config.form != IM_MODULAR or not scene.plan or not len(scene.frames):
+            return []
+        plan = plans.parsed(plans.written(scene.plan, self.config.plan), self.config.plan)
+        return [plans.drawn(scene.frames[0], plan or {})]
 
     def visible(
         self, scenes: Sequence[Scene], rows: Sequence[Encoded], tokens: int

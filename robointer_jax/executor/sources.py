@@ -1,14 +1,15 @@
 """An executor's datasets, with their annotations where they have any."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from robointer_jax.annotated import Annotated
+from robointer_jax.annotated import Annotated, Seen
 from robointer_jax.annotation import Annotation
 from robointer_jax.executor.config import ExecutorConfig
 from robointer_jax.formats.source import NoAnnotations
@@ -16,10 +17,12 @@ from robointer_jax.plans import Plan
 from robointer_jax.tables import Table
 from visuomotor.data.clips import ClipSource
 from visuomotor.data.dataset import Episode
-from visuomotor.data.sources import Paths, listed, open_sources
+from visuomotor.data.sources import Paths, identity, listed, open_sources
 from visuomotor.data.splits import Split, split_episodes
 from visuomotor.errors import UserError
 from visuomotor.files import digest
+from visuomotor.train.reopening import sources_of
+from visuomotor.train.run_folder import Run
 
 
 class Notes:
@@ -61,6 +64,18 @@ class Data(NamedTuple):
         pairs = zip(self.sources, self.notes, strict=True)
         return [notes.annotated.annotations.path if notes else source.dataset.path for source, notes in pairs]
 
+    @property
+    def contents(self) -> list[str]:
+        return [one["content"] for one in identity(self.sources).values()]
+
+    def fingerprints(self, config: ExecutorConfig) -> list[str]:
+        """Of the true plans, if the form has any."""
+        return [notes.table.fingerprint for notes in self.notes if notes and config.has_plan]
+
+    def seen(self, seen: Seen) -> np.ndarray:
+        """The ids of the episodes that a model may have trained on."""
+        return np.unique(np.concatenate([seen.ids, *(seen.among(notes.table) for notes in self.notes if notes)]))
+
     def instruction(self, source: int, episode: int) -> str:
         """The dataset's own, or else the annotation's."""
         notes = self.notes[source]
@@ -87,6 +102,18 @@ def _by_trajectory(source: ClipSource, notes: Notes, config: ExecutorConfig, see
 
 def open_data(paths: Paths, config: ExecutorConfig, recorded: Mapping[str, Any] | None = None) -> Data:
     """A path is a dataset, or annotations that name one. A run that resumes gives its `recorded` identity."""
+    return _opened(paths, config, lambda places: open_sources(places, config.data, 1, config.workers, recorded))
+
+
+def reopen_data(run: Run, config: ExecutorConfig, paths: Paths | None) -> Data:
+    paths = paths or [one["path"] for one in run.record["data"]]
+    data = _opened(paths, config, functools.partial(sources_of, run, config.data, 1))
+    if data.fingerprints(config) != run.record["inputs"]["plans"]:
+        raise UserError(f"The annotations have changed since {run.path} was trained. Give the old ones with --data.")
+    return data
+
+
+def _opened(paths: Paths, config: ExecutorConfig, open_datasets: Callable[[Paths], Sequence[ClipSource]]) -> Data:
     found, places = dict[str, Notes](), []
     for path in listed(paths):
         try:
@@ -98,7 +125,7 @@ def open_data(paths: Paths, config: ExecutorConfig, recorded: Mapping[str, Any] 
         else:
             found[annotated.dataset.fingerprint] = Notes(annotated)
             places.append(annotated.dataset.path)
-    sources = open_sources(places, config.data, 1, config.workers, recorded)
+    sources = open_datasets(places)
     notes = [found.get(source.dataset.fingerprint) for source in sources]
     return Data(list(map(_through_its_camera, sources, notes)), notes)
 

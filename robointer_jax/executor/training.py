@@ -86,13 +86,12 @@ def trained(config: ExecutorConfig, paths: Paths, path: Path) -> Iterator[tuple[
         robots = describe_robots(data.sources, [split.train for split in splits], config.observation, data.instruction)
         return {"sizes": dataclasses.asdict(sizes), "robots": list(map(dataclasses.asdict, robots))}
 
-    inputs = {
-        "backbone": origin.fingerprint,
-        "plans": [n and n.table.fingerprint for n in data.notes if config.has_plan],
-    }
+    inputs, seen = {"backbone": origin.fingerprint, "plans": data.fingerprints(config)}, data.seen(origin.seen)
+    if before and [one["content"] for one in before.record["inputs"]["data"].values()] == data.contents:
+        origins.require_unseen(origin, before, data)
     spans, split = [Span("executor", 0, config.steps)], functools.partial(data.splits, config)
-    with writable_run(path, config, data.sources, spans, inputs, parent, origin.seen, decide, split, data.paths) as run:
-        hosts.first(functools.partial(origins.keep, origin, run, config, data))
+    with writable_run(path, config, data.sources, spans, inputs, parent, seen, decide, split, data.paths) as run:
+        hosts.first(functools.partial(origins.keep, origin, run, config))
         if run.saved_steps().get(spans[0]) != config.steps:
             vlm = in_folder(run.backbone) if config.is_frozen else origin.vlm
             train_stages(run, [_stage(run, config, data, Reader(config, vlm), parent)], config, mesh)

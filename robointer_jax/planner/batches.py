@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow.compute
 from jaxtyping import Int
 
 from robointer_jax.planner.examples import Examples, question_of
@@ -15,6 +16,7 @@ from visuomotor.errors import UserError
 from visuomotor.storage import is_remote, overlapped
 
 WINDOW = 16  # Batches whose examples are sorted together.
+_LONGEST_PLANS = 256  # By their bytes, which are checked against what may be generated.
 _REMEDY = "Raise vlm.max_tokens, or lower vlm.image_size."
 
 
@@ -49,13 +51,16 @@ class Batches:
 
     def require_fit(self, answer_tokens: int) -> None:
         """So that no overlong example stops the run later. A token is at least a byte, which rules out most."""
+        for examples in (one for one in self._sets if one.source):
+            sizes = pyarrow.compute.binary_length(examples.table.rows["answer"]).to_numpy()
+            for row in map(examples.table.row, np.argsort(sizes)[-_LONGEST_PLANS:].tolist()):
+                if (needed := self._encoded(examples, row).answer) > answer_tokens:
+                    raise UserError(f"The plan of {row['name']} has {needed} tokens. Set vlm.answer_tokens above that.")
         for look in np.unique(self._looks):
             alike = np.flatnonzero(self._looks == look)
             alike = alike[np.argsort(-self._lengths[alike])]
             examples, row = self._example(int(alike[0]))
             examples.images(row)
-            if examples.source and (needed := self._encoded(examples, row).answer) > answer_tokens:
-                raise UserError(f"The plan of {row['name']} has {needed} tokens. Set vlm.answer_tokens above that.")
             bare = len(self._chat.encode(question_of(row | {"prompt": ""}), "").ids) + 2 * row["pictures"] + 2
             for number in alike[self._lengths[alike] + bare > self._room].tolist():
                 self._encoded(*self._example(number))

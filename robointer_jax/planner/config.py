@@ -17,6 +17,7 @@ FIELDS = (
     "grasp_pose",
     "trace",
 )
+MOVABLE = ("annotations.frames", "annotations.idle", "annotations.validation")  # An evaluation may change these.
 _READ = ("camera", "skip_damaged", "held_out_fraction")  # Of the settings under `data`.
 
 

@@ -8,10 +8,10 @@ import numpy as np
 
 from robointer_jax import plans
 from robointer_jax.planner import scores
-from robointer_jax.planner.config import PlanConfig, PlannerConfig
+from robointer_jax.planner.config import MOVABLE, PlanConfig, PlannerConfig
 from robointer_jax.planner.examples import Examples, interleaved, open_examples, question_of
 from robointer_jax.planner.inference import AT_ONCE, Planner
-from robointer_jax.planner.model import of_run
+from robointer_jax.planner.model import of_run, seen_by
 from robointer_jax.vqa import scoring
 from robointer_jax.vqa.reader import has_split, read_vqa
 from visuomotor import cluster, hosts
@@ -47,9 +47,9 @@ def evaluate(
     if grids:
         raise UserError("--grids is a study of tokenizers, and this run is a planner.")
     with cluster.together(any_path(workdir)):
-        (run := opened_with(workdir, overrides, ["eval_samples"])).latest()
+        (run := opened_with(workdir, overrides, ["eval_samples", *MOVABLE])).latest()
         config, paths = validate(PlannerConfig, run.record["config"]), [one["path"] for one in run.record["data"]]
-        sets = open_examples(data or paths, config, run.record["form"], run.trained_ids())
+        sets = open_examples(data or paths, config, run.record["form"], seen_by(run))
         if [one.table.fingerprint for one in sets] != list(run.record["inputs"]["data"].values()):
             raise UserError(
                 f"This is not the data that {run.path} was trained on. Give it with --data, in the same order."

@@ -41,6 +41,11 @@ class Examples(NamedTuple):
     held_out: np.ndarray  # A VQA folder's own are not in its table.
     source: annotated.Annotated | None
 
+    @property
+    def val_fraction(self) -> float | None:
+        """Of a folder of `visuomotor vqa`."""
+        return read_json(file)["settings"]["val_fraction"] if (file := self.path / DESCRIPTION).exists() else None
+
     def images(self, row: dict[str, Any]) -> list[Image]:
         if self.source:
             episode = self.source.dataset[row["episode"]]
@@ -66,8 +71,8 @@ def question_of(row: dict[str, Any], pictures: Sequence[Any] | None = None) -> l
     return [*pictures, row["prompt"]] if "frame" in row else interleaved(row["prompt"], pictures)
 
 
-def open_examples(data: Paths, config: PlannerConfig, form: str, seen: np.ndarray) -> list[Examples]:
-    """`seen` has the ids of the episodes that the model has already trained on."""
+def open_examples(data: Paths, config: PlannerConfig, form: str, seen: annotated.Seen) -> list[Examples]:
+    """No plan of an episode that the model has `seen` is held out."""
     paths, fraction = list(map(any_path, listed(data))), config.data.held_out_fraction
     if not paths:
         raise UserError("No data was given. Give a VQA folder, or annotations.")
@@ -79,12 +84,12 @@ def open_examples(data: Paths, config: PlannerConfig, form: str, seen: np.ndarra
             raise UserError(f"{twins[0].path} and {one.path} hold the same examples. Give only one of them.")
         if one.source or not any(other.source for other in sets):
             continue
-        if not (one.path / DESCRIPTION).exists():
+        if (own := one.val_fraction) is None:
             if not config.annotations.validation:
                 log.warning(
                     f"If {one.path} asks about annotated episodes, list its held-out ones in annotations.validation."
                 )
-        elif (own := read_json(one.path / DESCRIPTION)["settings"]["val_fraction"]) != fraction:
+        elif own != fraction:
             raise UserError(
                 f"{one.path} holds out {own:g} of its trajectories, and the plans {fraction:g}, so one would train on "
                 f"what the other scores. Set --config.data.held_out_fraction={own:g}."
@@ -115,7 +120,7 @@ def _questions(path: Path, form: str) -> Examples:
     return Examples(path.name, path, table, np.arange(len(table.rows)), np.arange(0), None)
 
 
-def _plans(path: Path, config: PlannerConfig, seen: np.ndarray) -> Examples:
+def _plans(path: Path, config: PlannerConfig, seen: annotated.Seen) -> Examples:
     source = annotated.Annotated(path, config.annotations, config.data)
     size, nothing = source.dataset.cameras[source.camera], plans.written(plans.blank(config.plan), config.plan)
 
@@ -128,5 +133,5 @@ def _plans(path: Path, config: PlannerConfig, seen: np.ndarray) -> Examples:
 
     table = source.table([config.plan.names, config.plan.units, config.every], _COLUMNS | {"frame": pa.int64()}, rows)
     ids, trains = table.rows["id"].to_numpy(), table.rows["place"].to_numpy() >= config.data.held_out_fraction
-    sides = np.flatnonzero(trains), np.flatnonzero(~np.isin(ids, np.union1d(seen, ids[trains])))
+    sides = np.flatnonzero(trains), np.flatnonzero(~np.isin(ids, np.union1d(seen.among(table), ids[trains])))
     return Examples(source.annotations.name, path, table, *sides, source)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
+from robointer_jax.annotated import Seen
 from robointer_jax.planner.config import PlanConfig, PlannerConfig, VlmConfig
 from robointer_jax.vqa.coordinates import LLAVA, SMART_RESIZE
 from visuomotor.backbones import hub, qwen_vl
@@ -39,7 +40,7 @@ class Habits:
 class PlannerModel:
     vlm: Pretrained
     habits: Habits
-    trained_ids: np.ndarray
+    seen: Seen
     run: Run | None = None
 
     @functools.cached_property
@@ -52,7 +53,12 @@ class PlannerModel:
         """Into a local folder, which transformers loads too."""
         self.vlm.write(folder, self.habits.image_size)
         record = {"format_version": FORMAT_VERSION, "habits": dataclasses.asdict(self.habits)}
-        write_json(folder / DESCRIPTION, record | {"trained_ids": self.trained_ids.tolist()})
+        record |= {
+            "origin": self.fingerprint,
+            "asked_from": self.seen.asked_from,
+            "trained_ids": self.seen.ids.tolist(),
+        }
+        write_json(folder / DESCRIPTION, record)
 
 
 def usual_form(family: Family) -> str:
@@ -65,12 +71,15 @@ def open_model(name: PathLike) -> PlannerModel:
             return of_run(open_run(path).pinned())
     vlm = find_vlm(str(name))
     if not (file := vlm.folder / DESCRIPTION).exists():
-        return PlannerModel(vlm, Habits(usual_form(vlm.family)), np.zeros(0, np.uint64))
+        return PlannerModel(vlm, Habits(usual_form(vlm.family)), Seen(np.zeros(0, np.uint64)))
     if (version := (record := read_json(file)).get("format_version")) != FORMAT_VERSION:
         raise UserError(f"{file} has format {version}, and this release reads {FORMAT_VERSION}. Upgrade visuomotor.")
-    return PlannerModel(
-        vlm, validate(Habits, record.get("habits", {})), np.array(record.get("trained_ids", []), np.uint64)
-    )
+    seen = Seen(np.array(record.get("trained_ids", []), np.uint64), record.get("asked_from", 1.0))
+    return PlannerModel(vlm, validate(Habits, record.get("habits", {})), seen)
+
+
+def seen_by(run: Run) -> Seen:
+    return Seen(run.trained_ids(), run.record.get("asked_from", 1.0))
 
 
 def of_run(run: Run) -> PlannerModel:
@@ -83,7 +92,7 @@ def of_run(run: Run) -> PlannerModel:
     def read() -> Params:
         return on_host(lora.merged(flatten_dict(joined(*run.model(span, "cpu")))))
 
-    return PlannerModel(in_folder(run.backbone, read), habits, run.trained_ids(), run)
+    return PlannerModel(in_folder(run.backbone, read), habits, seen_by(run), run)
 
 
 def on_host(leaves: dict[tuple[str, ...], Any]) -> Params:

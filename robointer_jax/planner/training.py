@@ -14,7 +14,7 @@ from robointer_jax.planner.batches import Batches
 from robointer_jax.planner.config import PlannerConfig
 from robointer_jax.planner.evaluation import evaluate_run
 from robointer_jax.planner.examples import Examples, open_examples
-from robointer_jax.planner.model import open_model, usual_form
+from robointer_jax.planner.model import open_model, seen_by, usual_form
 from robointer_jax.planner.task import Tuning, prompt_shapes
 from visuomotor import cluster, hosts
 from visuomotor.backbones import hub
@@ -75,10 +75,10 @@ def trained(config: PlannerConfig, data: Paths, path: Path) -> Iterator[tuple[Ru
     mesh = make_mesh(config.mesh, config.batch_size, config.compute.microbatches)
     use_compilation_cache()
     if before and before.saved_steps() and _origin(validate(PlannerConfig, before.record["config"])) == _origin(config):
-        vlm, origin, seen = in_folder(before.backbone), before.record["inputs"]["backbone"], before.trained_ids()
+        vlm, origin, seen = in_folder(before.backbone), before.record["inputs"]["backbone"], seen_by(before)
     else:  # A run that resumes needs neither the model that it began with nor a network.
         start = open_model(_origin(config))
-        vlm, origin, seen = start.vlm, start.fingerprint, start.trained_ids
+        vlm, origin, seen = start.vlm, start.fingerprint, start.seen
     form = usual_form(vlm.family) if config.form == "auto" else config.form
     sets = open_examples(data, config, form, seen)
     for one in sets:
@@ -88,7 +88,12 @@ def trained(config: PlannerConfig, data: Paths, path: Path) -> Iterator[tuple[Ru
 
     def begin() -> Beginning:
         ids = [one.table.rows["id"].to_numpy()[one.train] for one in sets if one.source]
-        return {"form": form, "plans": bool(ids)}, [], np.unique(np.concatenate([seen, *ids]))
+        asked_from = min([seen.asked_from, *(one.val_fraction for one in sets if one.val_fraction is not None)])
+        return (
+            {"form": form, "plans": bool(ids), "asked_from": asked_from},
+            [],
+            np.unique(np.concatenate([seen.ids, *ids])),
+        )
 
     def prepare(params: Params, state: Params) -> tuple[Params, Params]:
         weights = vlm.weights()

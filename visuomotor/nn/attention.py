@@ -43,6 +43,7 @@ def attend(
             return _on_each_device(splash, *operands)
         if platform == "cuda" and dim % 8 == 0 and dim <= 128 and _has_cudnn_attention():
             return jax.nn.dot_product_attention(*operands, implementation="cudnn")
+    dtype = "float32" if platform == "cpu" and queries == 1 else dtype  # Rounding the keys would take longer.
     grouped = batch, key.shape[2], -1  # Neighbouring heads that share their keys go through one product.
     query = query.transpose(0, 2, 1, 3).reshape(*grouped, dim) * dim**-0.5
     logits = matmul(query, key.transpose(0, 2, 3, 1), dtype, wide=True).reshape(batch, heads, queries, -1)

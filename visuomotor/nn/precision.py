@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,11 @@ from visuomotor.nn.placement import platform
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
+
+_STRANDS, _UNROLLED = (
+    2,
+    8,
+)  # Of a product with one row: the parts that run side by side, and the rows that each adds at once.
 
 
 def resolve_dtype(name: str) -> str:
@@ -34,9 +39,25 @@ def matmul(
     """A product with operands in `dtype`, in the backward pass too. With `wide`, the result is always float32."""
     if dtype == "float32":  # Accelerators would otherwise round the operands.
         return jnp.matmul(left, right, precision="highest")
+    if (
+        platform() == "cpu"
+        and right.dtype == dtype
+        and left.shape[:-1] == (1,)
+        and len(right) % (_STRANDS * _UNROLLED) == 0
+    ):
+        return _row_product(left[0], right)
     if wide or platform() == "cpu":  # CPUs have bfloat16 products but no other bfloat16 arithmetic.
         return _bfloat16_product(left.astype(jnp.float32), right.astype(jnp.float32))
     return jnp.matmul(left.astype(dtype), right.astype(dtype))
+
+
+def _row_product(row: Float[Array, " k"], weights: Float[Array, "k m"]) -> Float[Array, "1 m"]:
+    """For generation on a CPU, whose bfloat16 kernel would first copy the weights. This reads them once."""
+    parts, total = (_STRANDS, _UNROLLED, -1), jnp.zeros((1, weights.shape[1]))
+    for xs, ws in zip(row.reshape(*parts, 1), weights.reshape(*parts, weights.shape[1]), strict=True):
+        sums: Any = sum(x * w.astype(jnp.float32) for x, w in zip(xs, ws, strict=True))
+        total += jax.lax.optimization_barrier(jnp.ones((1, len(sums))) @ sums)
+    return total
 
 
 @jax.custom_vjp

@@ -8,6 +8,7 @@ from visuomotor.config import DataConfig
 from visuomotor.data.clips import ClipSource
 from visuomotor.data.sources import Paths, reopen_sources
 from visuomotor.errors import UserError
+from visuomotor.settings import unflatten
 from visuomotor.storage import PathLike
 from visuomotor.train.run_folder import Run, open_run
 
@@ -17,7 +18,9 @@ def opened_with(workdir: PathLike, overrides: Mapping[str, Any] | None, keys: Se
     if others := [key for key in overrides or {} if key not in keys]:
         raise UserError(f"An evaluation cannot change '{others[0]}'. It takes: {', '.join(keys)}.")
     run = open_run(workdir)
-    return dataclasses.replace(run, record=run.record | {"config": run.record["config"] | dict(overrides or {})})
+    changes = unflatten(overrides or {})
+    changes |= {key: run.record["config"][key] | value for key, value in changes.items() if isinstance(value, dict)}
+    return dataclasses.replace(run, record=run.record | {"config": run.record["config"] | changes})
 
 
 def sources_of(run: Run, config: DataConfig, frames: int, data: Paths | None = None) -> list[ClipSource]:
