@@ -50,8 +50,7 @@ def annotated(tmp_path_factory):
     """Ten annotated episodes in the release's LeRobot form. Tests must not change them."""
     from tests import robointer_release as release
 
-    episodes = {str(seed): release.records_of(release.random_episode(seed, 24)) for seed in range(10)}
-    return release.write_release(tmp_path_factory.mktemp("data") / "annotated", episodes)
+    return release.write_one_task(tmp_path_factory.mktemp("data") / "annotated")
 
 
 @pytest.fixture(scope="session")

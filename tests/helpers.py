@@ -137,10 +137,11 @@ TINY_VLM = {
 
 TINY_PLANS = {"vlm__model": "random", "vlm__image_size": 64, "vlm__answer_tokens": 50, "data__held_out_fraction": 0.3}
 TINY_PLANS |= {"plan__fields": "skill,object_box", "plan__units": 10}
-PLANNER = TINY_PLANS | {"preset": "robointer/planner_small", "steps": 240, "batch_size": 8, "eval_samples": 16}
-PLANNER |= {"optimizer__learning_rate": 0.01, "checkpoint_every": 200}
+PLANNER = TINY_PLANS | {"preset": "robointer/planner_small", "steps": 300, "batch_size": 8, "eval_samples": 16}
+PLANNER |= {"optimizer__learning_rate": 0.01, "checkpoint_every": 500}
 TINY_HEAD = {"head__layer": 1, "head__width": 8, "head__layers": 1, "head__heads": 2, "head__queries": 2}
-EXECUTOR = TINY_PLANS | TINY_HEAD | {"steps": 6, "batch_size": 4, "horizon": 3, "every": 4, "eval_samples": 8}
+EXECUTOR = TINY_PLANS | TINY_HEAD | {"steps": 40, "batch_size": 4, "horizon": 3, "every": 4, "eval_samples": 8}
+EXECUTOR |= {"optimizer__learning_rate": 0.02}
 
 
 def two_arms(seed, steps=30):

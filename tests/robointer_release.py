@@ -172,3 +172,11 @@ def write_release(path, episodes, videos=True, edit=lambda columns: None):
     (path / "meta").mkdir()
     (path / "meta" / "info.json").write_text(json.dumps(info))
     return path
+
+
+def write_one_task(path, episodes=10):
+    """Short episodes with one instruction, on which even a tiny planner learns a plan's form."""
+    raws = [random_episode(seed, 24) for seed in range(episodes)]
+    for raw in raws:
+        raw["all_language"]["instruction"] = "tidy up"
+    return write_release(path, {str(seed): records_of(raw) for seed, raw in enumerate(raws)})

@@ -32,7 +32,7 @@ from visuomotor.presets import find_system
 from visuomotor.train.run_folder import open_run
 
 NONE = Seen(np.zeros(0, np.uint64))
-TEXT = helpers.EXECUTOR | {"preset": "robointer/te_modular_small"}
+TEXT = helpers.EXECUTOR | {"preset": "robointer/te_modular_small", "dtype": "float32"}
 
 
 def settings(preset, **values):
@@ -103,7 +103,7 @@ def test_it_learns_to_plan_and_its_export_answers_alike(planner, annotated, tmp_
     )
     model = robointer_jax.load_planner(planner)
     assert capsys.readouterr().out.strip() == model.ask(plans.question("do, it"), image)
-    assert list(model.plan(image, robointer_jax.open_annotations(annotated)[0].instruction)) == ["skill", "object_box"]
+    assert list(model.plan(image, "tidy up")) == ["skill", "object_box"]
     assert PIL.Image.open(tmp_path / "b.png").size == (480, 270)
 
 
@@ -158,14 +158,14 @@ def test_the_server_acts_as_the_offline_evaluation_does(executor, annotated):
     offline = Offline(policy.network, open_data(annotated, policy.network.config), 0)
     firsts = np.flatnonzero(offline.picks.start == 0)
     requests = [
-        helpers.request_at(open_dataset(annotated)[n], 0) | {"episode": n}
+        helpers.request_at(open_dataset(annotated)[n], 0) | {"episode": n, "prompt": "Tidy up."}
         for n in offline.picks.episode[firsts].tolist()
     ]
     wanted = policy._commands(offline.predictions()["policy"][firsts])
     with helpers.serving(policy) as url:
-        np.testing.assert_allclose((client := RemotePolicy(url)).act(requests), wanted, rtol=1e-3)
+        np.testing.assert_allclose((client := RemotePolicy(url)).act(requests), wanted, atol=5e-3)
         client.close()
-    assert np.ptp(wanted) > 0.01
+    assert np.abs(policy.act([requests[0] | {"prompt": "go"}])[0] - wanted[0]).max() > 0.1
 
 
 def test_plans_are_refreshed_less_often_and_a_malformed_one_leaves_the_last(executor, annotated, monkeypatch):

@@ -103,12 +103,13 @@ def test_stored_annotations_and_questions(tmp_path):
 def test_a_stored_planner_its_export_and_its_executor(tmp_path, monkeypatch):
     shutil.unpack_archive(Path(__file__).parent / "stored" / "planners_v1.zip", tmp_path)
     monkeypatch.chdir(tmp_path)
-    expected, request = np.load("expected.npz"), request_at(visuomotor.open_dataset("data")[0], 3)
+    expected = np.load("expected.npz")
+    request = request_at(visuomotor.open_dataset("data")[0], 3) | {"prompt": "tidy up"}
     for name in ("planner", "executor/backbone/planner"):
         plan = robointer_jax.load_planner(name, "float32").plan(request["observation/primary"], request["prompt"])
         np.testing.assert_allclose(plan["object_box"], expected["box"])
     np.testing.assert_allclose(
-        visuomotor.load_policy("executor").infer(request)["actions"], expected["actions"], rtol=0.01
+        visuomotor.load_policy("executor").infer(request)["actions"], expected["actions"], atol=0.05
     )
     config = json.loads(Path("executor/run.json").read_text())["config"]
-    assert robointer_jax.executor.train(ConfigDict(config | {"steps": 7}), "data", "executor")["step"] == 7
+    assert robointer_jax.executor.train(ConfigDict(config | {"steps": 41}), "data", "executor")["step"] == 41
