@@ -68,8 +68,8 @@ def executor(annotated, planner, tmp_path_factory):
 
 def test_a_pass_has_each_example_once_and_none_that_is_held_out(batches, questions):
     loader, (frames, _) = batches
-    drawn = np.concatenate([loader.numbers(n) for n in range(len(loader) * WINDOW // 4)])  # 16 whole passes.
-    assert np.bincount(drawn).tolist() == [WINDOW] * len(loader)
+    drawn = np.concatenate([loader.numbers(n) for n in range(len(loader) * WINDOW)])
+    assert np.bincount(drawn).tolist() == [4 * WINDOW] * len(loader)
     held_out = {item.id.split("/")[1] for item in robointer_jax.read_vqa(questions)}
     trained, scored = (
         {frames.table.row(n)["name"].split()[-1] for n in side} for side in (frames.train, frames.held_out)

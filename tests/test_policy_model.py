@@ -1,5 +1,6 @@
 """Heads, targets and LoRA as pure functions, against formulas in float64."""
 
+import dataclasses
 import functools
 
 import jax
@@ -30,6 +31,7 @@ LABELS = {"actions": (), "aux_codes": ((4,), 5), "aux_latent": ((4, 3),), "terra
 def tiny(head, target, vlm=False, compute=ComputeConfig(), **backbone):  # noqa: B008
     backbone = BackboneConfig(queries=2, lora_rank=2, text_tokens=4, width=8, layers=1, heads=2, **backbone)
     config = PolicyConfig(batch_size=4, backbone=backbone, head=HeadConfig(head, 8, 1 + vlm, 2, 3), compute=compute)
+    config = dataclasses.replace(config, dtype="float32")
     sizes = Sizes(3, 2, 2, 2, (64, 64, 3) if vlm else (4, 5), 8, *LABELS[target])
     return build_model(config, sizes, find_target(target).model, known_vlm("random")[1] if vlm else None), config
 

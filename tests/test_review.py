@@ -219,7 +219,7 @@ def test_two_tabs_cannot_overwrite_each_other(project, tab):
     assert project.annotation(0).contacts[0].frame == 1 and project.annotation(0).clips[0].finished
     second.unroute("**/status")
     second.locator("#reload").click()
-    expect(second.locator("#range")).to_contain_text("contact at 1")
+    expect(second.locator("#range")).to_have_text("Frames 0 to 20, contact at 1")
     press(second, "t")
     expect(first.locator("#range")).to_contain_text("contact at 0")
 

@@ -141,7 +141,7 @@ def test_other_clients_spellings_are_the_same_request():
     aloha = {"images": dict.fromkeys(("cam_high", "hand"), padded.transpose(2, 0, 1)), "state": STATE.astype(int)}
     for request in (libero | {"prompt": b"go"}, aloha | {"prompt": np.array("go")}, aloha):
         parsed = requests.parse_request(protocol.unpack(protocol.pack(request)), ROBOT, "go")
-        np.testing.assert_equal(tuple(parsed), ([FRAME, FRAME, None], STATE[1:], "go"))
+        np.testing.assert_equal(tuple(parsed), ([FRAME, FRAME, None], STATE[1:], "go", None))
     assert requests.without_bars(padded + 1, 480, 640).shape == padded.shape
     with pytest.raises(UserError, match="lacks the key 'observation/hand'"):
         requests.parse_request({"observation/image": FRAME}, dataclasses.replace(ROBOT, cameras=["hand"]), "")

@@ -17,6 +17,7 @@ from visuomotor.backbones import generation, stored
 from visuomotor.backbones.chat import Chat, answer_targets, bucket
 from visuomotor.backbones.pretrained import find_vlm, known_vlm
 from visuomotor.backbones.speaker import Speaker, sizes_of
+from visuomotor.nn.precision import matmul
 
 RNG = np.random.default_rng(0)
 WIDE, TALL = (RNG.integers(0, 256, (*size, 3), np.uint8) for size in ((60, 140), (90, 56)))
@@ -70,6 +71,11 @@ def test_cached_generation_equals_reading_it_all_again_whatever_shares_the_batch
     alone = speaker.chat.batch([rows[0]._replace(ids=np.append(rows[0].ids, said))], [[WIDE]])
     logits = jax.jit(speaker.model.apply)({"params": speaker.params}, alone)
     assert logits[0, -11:-1].argmax(-1).tolist() == said.tolist() and len(set(said.tolist())) > 3
+
+
+def test_one_row_through_bfloat16_weights():
+    row, weights = RNG.normal(size=(1, 48)).astype(np.float32), jax.numpy.array(RNG.normal(size=(48, 5)), "bfloat16")
+    assert helpers.relative_error(matmul(row, weights, "bfloat16"), row @ np.float64(weights)) < 1e-6
 
 
 def test_prompts_of_any_length_compile_few_programs(speaker):

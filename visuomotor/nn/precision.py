@@ -14,10 +14,8 @@ from visuomotor.nn.placement import platform
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
 
-_STRANDS, _UNROLLED = (
-    2,
-    8,
-)  # Of a product with one row: the parts that run side by side, and the rows that each adds at once.
+# Of a product with one row: its independent parts, and the rows of weights that each adds at once.
+_STRANDS, _UNROLLED = 2, 8
 
 
 def resolve_dtype(name: str) -> str:
