@@ -17,7 +17,7 @@ test: .venv/dev.installed
 	$(BIN)/pytest -n 2 --dist loadfile
 
 test-slow: .venv/dev.installed
-	$(BIN)/pytest tests/slow
+	$(BIN)/pytest -n 2 --dist loadfile tests/slow
 
 test-pod: .venv/dev.installed
 	$(BIN)/pytest tests/pod

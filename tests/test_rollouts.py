@@ -103,7 +103,13 @@ def test_metaworld_through_a_server_that_fails_once(tmp_path):
     results = json.loads((folder / "rollout.json").read_text())
     assert [row["success"] for row in results["rows"].values()] == [1, 0, 0.5]
     assert len(policy.seen) == 80 // 8  # Only the last episode ran again.
-    assert set(policy.seen[0]) == {"observation/image", "observation/behindGripper", "observation/state", "prompt", "episode"}
+    assert set(policy.seen[0]) == {
+        "observation/image",
+        "observation/behindGripper",
+        "observation/state",
+        "prompt",
+        "episode",
+    }
     assert decoded(folder / "videos" / "drawer-open-0.mp4").shape == (80, 48, 48, 3)
     assert "unsolved after 80 steps" in (folder / "report.html").read_text()
 

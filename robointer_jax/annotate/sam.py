@@ -63,8 +63,10 @@ class Sam:
                 if frame in windows:
                     window = windows[frame]
                     continue
-                mask = model.segment(session, place, frames(frame), window) & (model.confidence > _LOST)
-                yield frame, mask
+                mask = model.segment(session, place, image := frames(frame), window)
+                if mask.any() and not window.holds(box_of(mask)):  # The object has outrun the window.
+                    mask = model.segment(session, place, image, window := window.following(mask))
+                yield frame, (mask := mask & (model.confidence > _LOST))
                 window, place = window.following(mask), place + (model.confidence > _SURE and bool(mask.any()))
                 memories.pop(place - _REMEMBERED, None)
 

@@ -109,7 +109,8 @@ def case():
     return weights, clips, forward(weights, clips)
 
 
-def test_codes_and_predictions(case, tmp_path):
+def test_codes_and_predictions(case, tmp_path, monkeypatch):
+    monkeypatch.setattr("visuomotor.nn.precision._cpu_has_bfloat16", lambda: False)  # The peer is float32.
     weights, clips, (codes, patches, predicted) = case
     tokenizer = terra_jax.load(
         terra_jax.import_univla(save(tmp_path / "lam-stage-2.ckpt", weights), tmp_path / "model")

@@ -48,9 +48,10 @@ def losses(workdir):
     return {row["step"]: row["loss"] for row in read_metrics(workdir)}
 
 
-def test_two_hosts_share_the_work_stop_together_and_go_on_as_one(squares, finished, tmp_path):
+def test_two_hosts_share_the_work_stop_together_and_go_on_as_one(squares, tmp_path):
+    finished = train(squares, tmp_path / "alone", dtype="float32")  # bfloat16 would round differently on each mesh.
     run, shape = tmp_path / "run", {"mesh__fsdp": 2, "mesh__tensor": 2, "compute__microbatches": 2}
-    pod = job(squares, run, tmp_path / "disks", 2, 2, ("-c", SPY), **shape, checkpoint_every=100)
+    pod = job(squares, run, tmp_path / "disks", 2, 2, ("-c", SPY), **shape, checkpoint_every=100, dtype="float32")
     assert pod.until(lambda: len(read_metrics(run)) > 20), pod.log()
     pod.processes[1].send_signal(signal.SIGTERM)
     assert pod.wait() == [143, 143], pod.log()
@@ -66,7 +67,7 @@ def test_two_hosts_share_the_work_stop_together_and_go_on_as_one(squares, finish
     assert noted("augmented") == [{"SPY augmented [0, 1, 2, 3]"}, {"SPY augmented [4, 5, 6, 7]"}]
 
     shutil.rmtree(tmp_path / "disks")
-    alone = job(squares, run, tmp_path / "disks", 1, program=("-c", SPY))
+    alone = job(squares, run, tmp_path / "disks", 1, program=("-c", SPY), dtype="float32")
     assert alone.wait() == [0] and "SPY scan" not in alone.log() and "SPY _write" not in alone.log()
     assert list(losses(run)) == list(range(1, 31)) and losses(run) == pytest.approx(losses(finished), rel=2e-4)
 

@@ -56,7 +56,7 @@ def test_lora_on_a_vlm_with_two_arm_chunks_and_a_continuous_tokenizer(arms, fini
     settings = (
         POLICY | TINY_VLM | ARMS | {"preset": "uvt/adapter", "tokenizer": finished, "optimizer__learning_rate": 3e-3}
     )
-    run = train(arms, tmp_path / "run", **settings | {"batch_size": 8})
+    run = train(arms, tmp_path / "run", **settings | {"batch_size": 8, "dtype": "float32"})
     assert json.loads((run / "vae" / "eval.json").read_text())["rows"]["decoded"]["latent_nmse"] < 1
     (params, state), published = (
         weights(run),

@@ -52,7 +52,9 @@ def split(x: jax.Array, *axes: tuple[str, ...] | None) -> jax.Array:
 
 def in_microbatches(tree: Any, count: int) -> Any:
     """Leaves of [batch, ...] as [count, batch / count, ...]. Row i goes to part i % count, so no row changes device."""
-    return jax.tree.map(lambda x: split(x.reshape(-1, count, *x.shape[1:]).swapaxes(0, 1), None, BATCH), tree)
+    return jax.tree.map(
+        lambda x: split(x.reshape(len(x) // count, count, *x.shape[1:]).swapaxes(0, 1), None, BATCH), tree
+    )
 
 
 def mapped(function: Callable[..., jax.Array], count: int, *arrays: jax.Array) -> jax.Array:

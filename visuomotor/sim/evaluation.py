@@ -45,6 +45,7 @@ def evaluate(actor: Actor, settings: Rollout, root: Path) -> dict[str, Any]:
     name = "-".join([settings.suite, *{settings.perturb} - {"none"}, digest(policy, protocol)[:8]])
     folder, trials = root / name, [Trial(task, n) for task in suite.groups for n in range(suite.episodes)]
     results: dict[str, Any] = {"format_version": FORMAT_VERSION, "name": name, "policy": policy, "protocol": protocol}
+    results["counts"] = {}
     saved = _saved(folder / "rollout.json")
     done = {Trial(one["task"], one["number"]): one for one in saved.get("episodes", [])}
     counts: Any = getattr(
