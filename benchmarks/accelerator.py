@@ -5,6 +5,7 @@ Needs only jax, flax, optax, orbax and chex. Run `python -m benchmarks.accelerat
 
 import argparse
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -57,22 +58,43 @@ def peak_flops() -> float:
     return max(costs.measured_flops(dtype, side, 10) for dtype in ("float32", "bfloat16")) * jax.device_count()
 
 
-class Step:
-    """A stage's real training step, on a random batch."""
+def _drawn(rng: np.random.Generator, like: Any) -> np.ndarray:
+    if like.dtype == np.uint8:
+        return rng.integers(0, 256, like.shape, np.uint8)
+    return (rng.normal(size=like.shape) if like.dtype.kind == "f" else np.ones(like.shape)).astype(like.dtype)
 
-    def __init__(self, outline: Outline, config: TrainConfig) -> None:
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _unless_set(weights: jax.Array, number: int) -> jax.Array:
+    noise = jax.random.normal(jax.random.key(number), weights.shape, weights.dtype)
+    return jnp.where(weights.any(), weights, noise * len(weights) ** -0.5 if weights.ndim > 1 else 1)
+
+
+def filled(tree: Any) -> Any:
+    """Pretrained weights start as zeros, which a GPU multiplies faster than real ones."""
+    leaves, structure = jax.tree.flatten_with_path(tree)
+    return structure.unflatten(
+        _unless_set(leaf, number) if getattr(path[-1], "key", "") in ("kernel", "scale", "words") else leaf
+        for number, (path, leaf) in enumerate(leaves)
+    )
+
+
+class Step:
+    """A stage's real training step, on a random batch with any `given` parts."""
+
+    steps = 20  # That are timed together on an accelerator.
+
+    def __init__(self, outline: Outline, config: TrainConfig, given: Any = None) -> None:
         mesh, rng = make_mesh(config.mesh, config.batch_size), np.random.default_rng(0)
         self.init, self.step, _, _ = program = outline.program(mesh)
-        batch = {
-            name: rng.normal(size=x.shape).astype(x.dtype) if x.dtype.kind == "f" else np.ones(x.shape, x.dtype)
-            for name, x in outline.batch.items()
-        }
+        batch = jax.tree.map(functools.partial(_drawn, rng), outline.batch) | (given or {})
         batch |= {"source": np.zeros(config.batch_size, int), "episode": np.arange(config.batch_size)}
         self.batch = jax.device_put({name: batch[name] for name in outline.batch}, batch_sharding(mesh))
         self.key, self.flops = jax.random.key(0), costs.product_flops(costs.needed(program.trace().jaxpr))
 
     def time(self, peak: float, repeats: int) -> dict[str, float]:
-        train, steps = self.init(self.key), 1 if jax.default_backend() == "cpu" else 20
+        train, steps = self.init(self.key), 1 if jax.default_backend() == "cpu" else self.steps
+        train = train._replace(params=filled(train.params), state=filled(train.state))
 
         def advance() -> None:
             nonlocal train
@@ -115,7 +137,9 @@ def time_policy(config: PolicyConfig, vlm: VlmShape, peak: float, repeats: int) 
     config = dataclasses.replace(config, batch_size=max(config.batch_size, jax.device_count()))
     step = Step(model.outline(config), config)
     trained = step.init(step.key)
-    variables = jax.device_put(lora.merged(flatten_dict(joined(trained.params, trained.state))), jax.local_devices()[0])
+    variables = jax.device_put(
+        lora.merged(flatten_dict(filled(joined(trained.params, trained.state)))), jax.local_devices()[0]
+    )
     variables = unflatten_dict(variables)
     act = jax.jit(build_model(without_recomputing(config), model.target.sizes, Actions, vlm).act)
     observation = {name: np.ones(x.shape, x.dtype) for name, x in model.observation_shapes(1).items()}

@@ -86,8 +86,9 @@ def _flattened(jaxpr: Any, names: dict[Any, Any]) -> Iterator[tuple[Any, list[An
 
 
 def measured_flops(dtype: str, side: int, repeats: int) -> float:
-    """One device's best rate on a square product."""
-    x, product, best = jnp.ones((side, side), dtype), jax.jit(matmul, static_argnums=2), math.inf
+    """One device's best rate on a square product, of values that vary: a GPU is faster on constants."""
+    x = jnp.sin(jnp.arange(side**2, dtype=jnp.float32)).reshape(side, side).astype(dtype)
+    product, best = jax.jit(matmul, static_argnums=2), math.inf
     for _ in range(1 + repeats):
         began = time.perf_counter()
         product(x, x, dtype).block_until_ready()
