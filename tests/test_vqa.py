@@ -125,6 +125,17 @@ def test_a_model_that_cannot_see_scores_near_chance(items):
             assert count > 150 and abs(rows[task]["accuracy"] - chance) < 3.5 * (chance * (1 - chance) / count) ** 0.5
 
 
+def test_a_subtask_that_never_has_a_path_is_never_offered_for_one(tmp_path):
+    raws = {str(seed): release.random_episode(seed) for seed in range(20)}
+    for raw in raws.values():
+        start, end = raw["all_language"]["time_clip"][1]
+        raw["all_language"]["task_steps"][1] = "wait"
+        raw["all_traj"]["trace"][start : end + 1] = [raw["all_traj"]["trace"][start]] * (end + 1 - start)
+    asked = generating.ask(open_annotations(release.write_raw(tmp_path / "a.pkl", raws)), Asking(), filmed=False)
+    texts = [question.text for one in asked for task, _, question in one.questions if task.name == "trajlang_choice"]
+    assert len(texts) > 20 and not any("wait" in text for text in texts)
+
+
 def test_no_picture_crosses_the_split_and_the_right_mark_is_the_true_one(annotations):
     asked = list(generating.ask(annotations.first(60), Asking(val_fraction=0.5), filmed=False))
     for one in asked:

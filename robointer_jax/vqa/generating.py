@@ -1,5 +1,6 @@
 """Every task's questions about a set of annotations, one episode at a time."""
 
+import contextlib
 import dataclasses
 import random
 from collections.abc import Iterator
@@ -43,7 +44,7 @@ def ask(annotations: Annotations, settings: Asking, filmed: bool) -> Iterator[As
     others = _survey(annotations, settings, filmed)
     for number, annotation in annotations.numbered(range(len(annotations)), filmed):
         split, rng = split_of(annotation, settings.val_fraction), random.Random(f"{settings.seed}/{annotation.name}")
-        subject = Subject(number, _graded(annotation, settings), others[split], rng)
+        subject = Subject(number, _graded(annotation, settings), *others[split], rng)
         questions = [(task, *one) for task in TASKS.values() for one in enumerate(_distinct(subject, task, settings))]
         yield Asked(number, annotation, split, questions)
 
@@ -64,15 +65,21 @@ def _distinct(subject: Subject, task: Task, settings: Asking) -> Iterator[Questi
                 return
 
 
-def _survey(annotations: Annotations, settings: Asking, filmed: bool) -> dict[str, list[Sighting]]:
+def _survey(annotations: Annotations, settings: Asking, filmed: bool) -> dict[str, tuple[list[Sighting], list[str]]]:
     """The clips of a sample of episodes. Each split has its own, so that no held-out frame is trained on."""
     order = np.random.default_rng(settings.seed).permutation(len(annotations))
-    found: dict[str, list[Sighting]] = {split: [] for split in SPLITS}
+    found = {split: (list[Sighting](), list[str]()) for split in SPLITS}
     for _, (number, whole) in zip(
         range(_SURVEYED), annotations.numbered(map(int, order), filmed, quiet=True), strict=False
     ):
         annotation = _graded(whole, settings)
-        found[split_of(annotation, settings.val_fraction)] += [
+        sightings, routes = found[split_of(annotation, settings.val_fraction)]
+        subject, drawn = Subject(number, annotation, (), (), random.Random(f"{settings.seed}/{number}")), []
+        for _ in range(_DRAWS * settings.per_episode):
+            with contextlib.suppress(Unaskable):
+                drawn.append(geometric.named_route(subject)[2])
+        routes += drawn[: settings.per_episode]
+        sightings += [
             Sighting(Panel(number, (clip.start + clip.end) // 2), annotation.instruction, clip.subtask, clip.skill)
             for clip in annotation.clips or [Clip(0, len(annotation) - 1)]
         ]

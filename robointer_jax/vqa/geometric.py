@@ -188,11 +188,16 @@ def direction_choice(subject: Subject) -> Question:
     return subject.choose_text([subject.picture(frame, *marks)], text, colours[0], colours[1:])
 
 
-def trace_meaning(subject: Subject) -> Question:
+def named_route(subject: Subject) -> tuple[int, Points, str]:
     frame, points = _visible_route(subject, share=0.25)
-    if not (right := (clip := subject.annotation.clip_at(frame)) and clip.subtask):
+    if not (subtask := (clip := subject.annotation.clip_at(frame)) and clip.subtask):
         raise Unaskable
-    wrong = subject.wrong(lambda: subject.pick(subject.others).subtask or None, differ, right)
+    return frame, points, subtask
+
+
+def trace_meaning(subject: Subject) -> Question:
+    frame, points, right = named_route(subject)
+    wrong = subject.wrong(lambda: subject.pick(subject.routes), differ, right)
     text = "The gripper follows the drawn path from green to red. What is the robot doing?"
     return subject.choose_text([subject.picture(frame, Mark("route", points))], text, right, wrong)
 

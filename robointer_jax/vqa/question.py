@@ -60,6 +60,7 @@ class Subject:
     number: int
     annotation: Annotation
     others: Sequence[Sighting]  # From the same side of the split.
+    routes: Sequence[str]  # Their subtasks, each as often as a drawn path is its. One that hardly moves never is.
     rng: random.Random
 
     def pick(self, options: Sequence[T]) -> T:
