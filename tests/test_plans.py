@@ -134,7 +134,7 @@ def lines(path, rows):
         ("point", "llava", "[(0.1, 0.5), (0.9, 0.5), (100, 9), (1.5, 0.5)]", 0.5),
         ("point", "llava", "nowhere", 0),
         ("bbox", "origin", "(0.25, 0.0, 1.5, 1.0)", 1 / 3),
-        ("bbox", "smart_resize", '{"final_bbox": [[161, 0], [483, 476]]}', 0.5),
+        ("bbox", "smart_resize", '{"final_bbox": [[161,\xa00], [483, 476]]}', 0.5),
     ],
 )
 def test_where2place(tmp_path, split, form, answer, accuracy):

@@ -18,7 +18,7 @@ _JSON = pydantic.TypeAdapter(dict[str, _Coordinates] | _Coordinates, config={"st
 
 def parse(task: Task, answer: str) -> str | Points | None:
     """None if it is empty or malformed."""
-    if not (text := answer.strip()) or len(text) > MAX_CHARACTERS:
+    if len(answer) > MAX_CHARACTERS or not (text := " ".join(answer.split())):
         return None
     if task.kind == Kind.TEXT:
         return text
