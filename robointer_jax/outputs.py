@@ -42,5 +42,7 @@ def make_once(folder: Path, name: str, recipe: Any, make: Callable[[], None]) ->
 
 
 def forget_receipts(folder: Path) -> None:
-    """Once its output is whole."""
+    """Once its output is whole. The drafts that a kill left go too."""
+    for draft in folder.rglob(".*.tmp"):
+        draft.unlink()
     shutil.rmtree(folder / _RECEIPTS, ignore_errors=True)

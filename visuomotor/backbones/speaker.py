@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
 
 from visuomotor.backbones.chat import Chat, Encoded, Part, frame_of
 from visuomotor.backbones.generation import generate
@@ -12,6 +13,8 @@ from visuomotor.backbones.pretrained import Pretrained
 from visuomotor.backbones.vlm import Vlm
 from visuomotor.data.images import Image
 from visuomotor.errors import UserError
+from visuomotor.nn.layers import TRANSPOSED
+from visuomotor.nn.placement import platform
 from visuomotor.nn.precision import resolve_dtype
 from visuomotor.train.compilation import use_compilation_cache
 from visuomotor.train.mesh import local_mesh, placed, shard_state
@@ -51,7 +54,11 @@ class Speaker:
             return jax.ShapeDtypeStruct(leaf.shape, dtype if path[-1].key in ("kernel", "words") else np.float32)
 
         targets = shard_state(jax.tree.map_with_path(kept, weights := vlm.weights()), local_mesh())
-        self.params = jax.tree.map(placed, weights, targets)
+        leaves = flatten_dict(jax.tree.map(placed, weights, targets))
+        for path in list(leaves) if platform() == "cpu" and dtype == "float32" else ():
+            if path[0] in ("decoder", "unembed") and path[-1] == "kernel":
+                leaves[*path[:-1], TRANSPOSED] = leaves.pop(path).T
+        self.params = unflatten_dict(leaves)
 
     def answer(self, questions: Sequence[Question], most: int, start: str | None = None) -> list[Answer]:
         """Greedy answers of up to `most` tokens each, without the `start` with which they are made to begin."""

@@ -12,7 +12,7 @@ from visuomotor.backbones.tower import TowerShape, VisionTower
 from visuomotor.config import ComputeConfig
 from visuomotor.nn.attention import masking
 from visuomotor.nn.layers import Dense, gelu
-from visuomotor.nn.precision import matmul
+from visuomotor.nn.precision import matmul_transposed
 from visuomotor.nn.transformer import BlockShape, Setting, Trace, Transformer
 
 if TYPE_CHECKING:
@@ -119,5 +119,5 @@ class Vlm(nn.Module):
 
     def logits(self, states: Float[Array, "... width"]) -> Float[Array, "... vocabulary"]:
         rows = states.reshape(-1, states.shape[-1])
-        logits = matmul(rows, self.words.T, self.dtype) if self.shape.tied else self.unembed(rows)
+        logits = matmul_transposed(rows, self.words, self.dtype) if self.shape.tied else self.unembed(rows)
         return logits.astype(jnp.float32).reshape(*states.shape[:-1], -1)

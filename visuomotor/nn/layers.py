@@ -11,10 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from visuomotor.nn import lora
-from visuomotor.nn.precision import matmul
+from visuomotor.nn.precision import matmul, matmul_transposed
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float, Int
+
+
+TRANSPOSED = "transposed"  # For inference, in place of a `kernel`.
 
 
 class Dense(nn.Module):
@@ -25,8 +28,11 @@ class Dense(nn.Module):
 
     @nn.compact
     def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... features"]:
-        kernel = self.param("kernel", self.kernel_init, (x.shape[-1], self.features))
-        y = matmul(rows := x.reshape(-1, x.shape[-1]), kernel, self.dtype)
+        rows = x.reshape(-1, x.shape[-1])
+        if self.has_variable("params", TRANSPOSED):
+            y = matmul_transposed(rows, self.variables["params"][TRANSPOSED], self.dtype)
+        else:
+            y = matmul(rows, self.param("kernel", self.kernel_init, (x.shape[-1], self.features)), self.dtype)
         if self.has_variable("params", lora.DOWN):
             down, up = (self.variables["params"][name] for name in (lora.DOWN, lora.UP))
             y += matmul(matmul(rows, down, self.dtype), up, self.dtype)

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 # Of a product with one row: its independent parts, and the rows of weights that each adds at once.
 _STRANDS, _UNROLLED = 2, 8
+_FEW_ROWS = 64
 
 
 def resolve_dtype(name: str) -> str:
@@ -47,6 +48,13 @@ def matmul(
     if wide or platform() == "cpu":  # CPUs have bfloat16 products but no other bfloat16 arithmetic.
         return _bfloat16_product(left.astype(jnp.float32), right.astype(jnp.float32))
     return jnp.matmul(left.astype(dtype), right.astype(dtype))
+
+
+def matmul_transposed(left: Float[Array, "n k"], right: Float[Array, "m k"], dtype: str) -> Float[Array, "n m"]:
+    """A CPU's kernel first copies its right operand, so with few rows the weights go on the left."""
+    if platform() != "cpu" or dtype != "float32" or len(left) > _FEW_ROWS:
+        return matmul(left, right.T, dtype)
+    return jax.lax.optimization_barrier(matmul(right, jax.lax.optimization_barrier(left.T), dtype)).T
 
 
 def _row_product(row: Float[Array, " k"], weights: Float[Array, "k m"]) -> Float[Array, "1 m"]:
