@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from visuomotor.backbones.vlm import PADDING, Prompt, Vlm
 from visuomotor.nn.attention import masking
-from visuomotor.nn.transformer import Memory, Setting
+from visuomotor.nn.transformer import Memory, Setting, as_kept, as_used
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Int
@@ -22,7 +22,7 @@ class Begun(NamedTuple):
     token: Int[Array, " batch"]  # The answer's first.
     position: Int[Array, " batch"]  # Of that token.
     visible: Bool[Array, "batch slots"]
-    cache: list[Memory]  # Each [batch, heads, slots, dim].
+    cache: list[Memory]  # Each `as_kept`.
 
 
 def generate(model: Vlm, params: Any, prompt: Prompt, stop: int, most: int) -> Int[Array, "batch most"]:
@@ -30,16 +30,11 @@ def generate(model: Vlm, params: Any, prompt: Prompt, stop: int, most: int) -> I
     return _extend(model, params, _begin(model, params, prompt, most), stop, most)
 
 
-def _by_heads(cache: list[Memory]) -> list[Memory]:
-    """And back."""
-    return jax.tree.map(lambda x: x.swapaxes(1, 2), cache)
-
-
 @functools.partial(jax.jit, static_argnames=("model", "most"))
 def _begin(model: Vlm, params: Any, prompt: Prompt, most: int) -> Begun:
     def begin(vlm: Vlm) -> Begun:
         trace, room = vlm.trace(prompt, slice(-1, None)), [(0, 0), (0, most)]
-        cache = _by_heads(jax.tree.map(lambda x: jnp.pad(x, [*room, (0, 0), (0, 0)]), trace.memories))
+        cache = jax.tree.map(lambda x: as_kept(jnp.pad(x, [*room, (0, 0), (0, 0)])), trace.memories)
         token, position = vlm.logits(trace.final[:, 0]).argmax(-1), prompt.positions.max((1, 2)) + 1
         return Begun(token, position, jnp.pad(prompt.ids != PADDING, room, constant_values=True), cache)
 
@@ -54,8 +49,9 @@ def _extend(model: Vlm, params: Any, begun: Begun, stop: int, most: int) -> Int[
         slot = slots - most + count - 1
         bias = masking(begun.visible & (jnp.arange(slots) <= slot))[:, None, None]
         setting = Setting(bias, begun.position[:, None] + count - 1, slot=slot)
-        trace = vlm.decoder.trace(vlm.embed_words(token[:, None]), setting, earlier=_by_heads(cache))
-        return vlm.logits(trace.final[:, 0]).argmax(-1), _by_heads(trace.memories)
+        earlier = jax.tree.map(lambda x: as_used(x, batch), cache)
+        trace = vlm.decoder.trace(vlm.embed_words(token[:, None]), setting, earlier=earlier)
+        return vlm.logits(trace.final[:, 0]).argmax(-1), jax.tree.map(as_kept, trace.memories)
 
     def step(state: tuple[Array, Array, Any]) -> tuple[Array, Array, Any]:
         count, answer, cache = state

@@ -48,7 +48,8 @@ def attend(
             if queries % 2 == key.shape[1] % 2 == 0:  # With a bias, cuDNN takes no other lengths.
                 whole = jnp.broadcast_to(bias, (batch, bias.shape[1], queries, key.shape[1]))
                 return _on_each_device(_cudnn, *operands, whole)
-    dtype = "float32" if platform == "cpu" and queries == 1 else dtype  # Rounding the keys would take longer.
+    if platform == "cpu" and queries == 1:
+        return _one_query(query, key, value, bias)
     grouped = batch, key.shape[2], -1  # Neighbouring heads that share their keys go through one product.
     query = query.transpose(0, 2, 1, 3).reshape(*grouped, dim) * dim**-0.5
     logits = matmul(query, key.transpose(0, 2, 3, 1), dtype, wide=True).reshape(batch, heads, queries, -1)
@@ -58,6 +59,16 @@ def attend(
     # Dividing afterwards saves a pass over the weights, the largest array here.
     mixed = matmul(weights.reshape(*grouped, key.shape[1]), value.transpose(0, 2, 1, 3), dtype)
     return (mixed.reshape(batch, heads, queries, -1) / weights.sum(-1, keepdims=True)).transpose(0, 2, 1, 3)
+
+
+def _one_query(query: Queries, key: Keys, value: Keys, bias: Bias | None) -> Queries:
+    """For generation on a CPU: in float32 and with the keys on the left, so that they are not copied."""
+    (batch, _, heads, dim), count = query.shape, key.shape[1]
+    key, value = (x.swapaxes(1, 2).reshape(-1, count, dim).astype(jnp.float32) for x in (key, value))
+    query = query.reshape(len(key), -1, dim).astype(jnp.float32) * dim**-0.5
+    logits = jax.lax.optimization_barrier(key @ jax.lax.optimization_barrier(query.mT)).mT
+    weights = jax.nn.softmax(logits.reshape(batch, heads, 1, count) + (0 if bias is None else bias))
+    return (weights.reshape(len(key), -1, count) @ value).reshape(batch, 1, heads, dim)
 
 
 def in_windows(

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from visuomotor.config import ComputeConfig
 from visuomotor.nn.attention import attend, in_windows, masking
 from visuomotor.nn.layers import ACTIVATIONS, Dense, layer_norm, rotated
-from visuomotor.nn.placement import BATCH, TENSOR, split
+from visuomotor.nn.placement import BATCH, TENSOR, platform, split
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float, Int
@@ -84,10 +84,18 @@ def _normed(shape: BlockShape, name: str, x: Tokens, condition: Array | None) ->
     return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + shape.epsilon) * (1 + scale) + shift, gate
 
 
+def as_kept(x: Keys) -> Float[Array, "... tokens dim"]:
+    """A cache's own layout, in which XLA never copies it: by heads, which on a CPU share an axis with the batch."""
+    x = x.swapaxes(1, 2)
+    return x.reshape(-1, *x.shape[2:]) if platform() == "cpu" else x
+
+
+def as_used(kept: Float[Array, "... tokens dim"], batch: int) -> Keys:
+    return kept.reshape(batch, -1, *kept.shape[-2:]).swapaxes(1, 2)
+
+
 def _written(slot: Array, kept: Keys, new: Keys) -> Keys:
-    """By heads, in which order a cache is kept, so that it is never copied."""
-    by_heads = kept.swapaxes(1, 2), new.swapaxes(1, 2).astype(kept.dtype)
-    return jax.lax.dynamic_update_slice_in_dim(*by_heads, slot, axis=2).swapaxes(1, 2)
+    return as_used(jax.lax.dynamic_update_slice_in_dim(as_kept(kept), as_kept(new), slot, axis=-2), len(kept))
 
 
 class Block(nn.Module):
