@@ -118,7 +118,7 @@ def _write(folder: Path, cameras: dict[str, str], rate: float, job: tuple[Any, .
     """Returns the episode's line in episodes.jsonl, its statistics and its features."""
     annotation, episode, number, first, text, task = job
     place, steps = {"episode_chunk": number // _CHUNK, "episode_index": number}, np.arange(len(episode))
-    own = (
+    own: tuple[np.ndarray, ...] = (
         (steps / rate).astype(np.float32),
         steps,
         np.full_like(steps, number),
