@@ -6,7 +6,6 @@ import pytest
 from scipy import special
 
 from tests.helpers import relative_error
-from visuomotor.nn.attention import attend, masking
 from visuomotor.nn.precision import matmul
 from visuomotor.nn.transformer import BlockShape, Transformer
 
@@ -53,26 +52,3 @@ def test_bfloat16_products_are_bfloat16_in_both_passes(monkeypatch, backend):
         assert relative_error(actual, expected) < 1e-2
     products = [line for line in jax.jit(gradient).lower(left, right).as_text().splitlines() if "dot_general" in line]
     assert len(products) == 2 and all("(tensor<2x8x8xbf16>, tensor<2x8x8xbf16>)" in line for line in products)
-
-
-@pytest.mark.skipif(jax.default_backend() != "gpu", reason="cuDNN needs a GPU")
-@pytest.mark.parametrize("mask", ["none", "keys", "causal"])
-def test_cudnn_attention_and_its_gradient_with_padding_and_shared_keys(mask):
-    rng, visible = np.random.default_rng(0), np.arange(192) >= np.array([[0], [70]]) * (mask != "none")
-    query, key, value = (rng.normal(size=(2, 192, heads, 80)).astype(np.float32) for heads in (4, 2, 2))
-    bias = (
-        None
-        if mask == "none"
-        else masking(visible[:, None, None] & (np.tri(192, dtype=bool) if mask == "causal" else True))
-    )
-
-    def total(dtype, *operands):
-        mixed = attend(*operands, dtype, bias=bias).astype(np.float32)
-        return (mixed * visible[..., None, None] * query).sum(), mixed[np.nonzero(visible)]
-
-    both = jax.jit(jax.grad(total, (1, 2, 3), has_aux=True), static_argnums=0)
-    assert "cudnn" in both.lower("bfloat16", query, key, value).compile().as_text()
-    for fused, plain in zip(
-        *(jax.tree.leaves(both(dtype, query, key, value)) for dtype in ("bfloat16", "float32")), strict=True
-    ):
-        assert relative_error(fused, np.asarray(plain)) < 0.02

@@ -90,3 +90,7 @@ class ExecutorConfig(TrainConfig):
     @property
     def plans_itself(self) -> bool:
         return self.form == EC_E2E and not self.is_frozen
+
+    @property
+    def asks_planner(self) -> bool:
+        return self.has_plan and not self.plans_itself

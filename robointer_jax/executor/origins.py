@@ -36,24 +36,16 @@ class Origin(NamedTuple):
 def find_origin(config: ExecutorConfig, before: Run | None, parent: Run | None) -> Origin:
     """A run that resumes needs no network, nor a planner's folder that is gone. One that is there may have changed."""
     stored = validate(ExecutorConfig, before.record["config"]) if before and before.saved_steps() else None
-    is_news = bool(config.planner) and (
-        not stored or stored.planner != config.planner or any_path(config.planner).exists()
-    )
-    planner = _planner(config) if is_news and config.form != VANILLA else None
-    if not planner and config.starts_as_planner and not (stored and config.planner):
+    is_gone = stored and stored.planner == config.planner and not any_path(config.planner).exists()
+    planner = _planner(config) if config.planner and config.form != VANILLA and not is_gone else None
+    if not config.starts_as_planner:
+        model = None if stored and stored.vlm.model == config.vlm.model else open_model(config.vlm.model)
+    elif config.planner:
+        model = planner
+    else:
         raise UserError(f"The form {config.form} starts from a planner. Set --config.planner to its run or export.")
-    model = (
-        planner
-        if config.starts_as_planner
-        else None
-        if stored and stored.vlm.model == config.vlm.model
-        else open_model(config.vlm.model)
-    )
     ids, places = zip(Seen(np.zeros(0, np.uint64)), *(one.seen for one in (planner, model) if one), strict=True)
-    seen, copied = (
-        Seen(np.unique(np.concatenate(ids)), min(places)),
-        planner if config.has_plan and not config.plans_itself else None,
-    )
+    seen, copied = Seen(np.unique(np.concatenate(ids)), min(places)), planner if config.asks_planner else None
     if not model:
         assert before
         return Origin(in_folder(before.backbone), before.record["inputs"]["backbone"], copied, seen)
@@ -68,9 +60,8 @@ def _require_alike(parent: Run, config: ExecutorConfig, backbone: str) -> None:
         raise UserError(f"init_from is a run of {system}. Give an executor's, and a planner's as --config.planner.")
     theirs = validate(ExecutorConfig, parent.record["config"])
     there = {"head": dataclasses.asdict(theirs.head), "backbone": parent.record["inputs"]["backbone"]}
-    free = ["head.draws", "head.dropout", "head.guidance", "head.sampling_steps"] + ["backbone"] * (
-        not theirs.is_frozen
-    )
+    free = ["head.draws", "head.dropout", "head.guidance", "head.sampling_steps"]
+    free += [] if theirs.is_frozen else ["backbone"]
     if changes := differences(there, {"head": dataclasses.asdict(config.head), "backbone": backbone}, free):
         raise UserError(f"The weights of init_from, {parent.path}, do not fit this run. Match its settings:{changes}")
 
@@ -78,11 +69,7 @@ def _require_alike(parent: Run, config: ExecutorConfig, backbone: str) -> None:
 def _planner(config: ExecutorConfig) -> PlannerModel:
     model = open_model(config.planner)
     own = model.habits.plan.names if model.habits.plan else ()
-    if (
-        config.has_plan
-        and not config.plans_itself
-        and (lacking := [name for name in config.plan.names if name not in own])
-    ):
+    if config.asks_planner and (lacking := [name for name in config.plan.names if name not in own]):
         raise UserError(
             f"The planner {config.planner} does not write {', '.join(lacking)}. Its fields are: "
             f"{','.join(own) or 'none'}. Set --config.plan.fields to some of those."

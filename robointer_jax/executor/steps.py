@@ -38,18 +38,10 @@ class Steps:
     """Of one source. Safe to call from any thread."""
 
     def __init__(self, data: Data, number: int, split: Split, robot: Robot, sizes: Sizes, reader: Reader) -> None:
-        self.config, self.reader, self.prompts, self.source = (
-            reader.config,
-            reader,
-            reader.prompts,
-            data.sources[number],
-        )
+        self.config, self.reader, self.prompts = reader.config, reader, reader.prompts
+        self.source, self._robot, self._notes = data.sources[number], robot, data.notes[number]
         self.frame = Frame(sizes.text, sizes.frame[0], (sizes.frame[1], sizes.frame[2]))
-        self._robot, self._notes, self._instruction = (
-            robot,
-            data.notes[number],
-            functools.partial(data.instruction, number),
-        )
+        self._instruction = functools.partial(data.instruction, number)
         senses: Any = self.prompts
         self.pixels, self._bodies = (
             Observations([self.source], [split], [own], senses, dataclasses.replace(sizes, **changes), None)
@@ -166,7 +158,7 @@ class Steps:
         compute: Callable[[Picks], np.ndarray],
         before: Callable[[], Any] = lambda: None,
     ) -> Column:
-        """Built, by all hosts if it is for training. `before` builds what it is computed from."""
+        """Built, with the work shared among the hosts. `before` builds what it is computed from."""
         dataset = self.source.dataset
         recipe = recipe | {"cameras": self._robot.cameras, "main": dataset.camera, "bgr": dataset.bgr_cameras}
         recipe |= {"other": dataset.record.other_camera, "size": self.prompts.size}

@@ -24,7 +24,6 @@ if TYPE_CHECKING:
 # With fewer keys than this the scores are small, and a fused kernel has little to save.
 _FEWEST_KEYS = {"cuda": 128, "tpu": 512}
 _TPU_BLOCK = 128
-_CUDNN_MASK = -1e4  # It recomputes a softmax from the logarithm of its sum, which a larger mask would round away.
 
 
 def masking(visible: Bool[Array, "*shape"]) -> Float[Array, "*shape"]:
@@ -35,19 +34,15 @@ def masking(visible: Bool[Array, "*shape"]) -> Float[Array, "*shape"]:
 def attend(
     query: Queries, key: Keys, value: Keys, dtype: str, kernel: str = "auto", bias: Bias | None = None
 ) -> Queries:
-    """Scaled dot-product attention, with a float32 softmax. Fused kernels need bfloat16, and on a TPU no bias."""
+    """Scaled dot-product attention, with a float32 softmax. Fused kernels need bfloat16, an accelerator and no bias."""
     platform, (batch, queries, heads, dim) = placement.platform(), query.shape
     is_wanted = kernel == "fused" or (kernel == "auto" and key.shape[1] >= _FEWEST_KEYS.get(platform, 0))
-    if is_wanted and dtype == "bfloat16":
+    if is_wanted and dtype == "bfloat16" and bias is None:
         operands = [jnp.repeat(x, heads // x.shape[2], axis=2).astype(jnp.bfloat16) for x in (query, key, value)]
-        if platform == "tpu" and bias is None:
+        if platform == "tpu":
             return _on_each_device(splash, *operands)
         if platform == "cuda" and dim % 8 == 0 and dim <= 128 and _has_cudnn_attention():
-            if bias is None:
-                return _cudnn(*operands)
-            if queries % 2 == key.shape[1] % 2 == 0:  # With a bias, cuDNN takes no other lengths.
-                whole = jnp.broadcast_to(bias, (batch, bias.shape[1], queries, key.shape[1]))
-                return _on_each_device(_cudnn, *operands, whole)
+            return jax.nn.dot_product_attention(*operands, implementation="cudnn")
     if platform == "cpu" and queries == 1:
         return _one_query(query, key, value, bias)
     grouped = batch, key.shape[2], -1  # Neighbouring heads that share their keys go through one product.
@@ -88,18 +83,12 @@ def _has_cudnn_attention() -> bool:
     return "NVIDIA" in device.device_kind and float(device.compute_capability) >= 8
 
 
-def _cudnn(query: Queries, key: Keys, value: Keys, bias: Bias | None = None) -> Queries:
-    bias = None if bias is None else jnp.maximum(bias, _CUDNN_MASK).astype(query.dtype)
-    return jax.nn.dot_product_attention(query, key, value, bias, implementation="cudnn")
-
-
-def _on_each_device(function: Callable[..., Queries], query: Queries, key: Keys, value: Keys, *bias: Bias) -> Queries:
-    """XLA cannot split these kernels, so each device runs one on its own clips and heads."""
+def _on_each_device(function: Callable[..., Queries], query: Queries, key: Keys, value: Keys) -> Queries:
+    """XLA cannot split a Pallas kernel, so each device runs it on its own clips and heads."""
     if placement.is_split():
         spec = placement.spec_of(query.shape, placement.BATCH, None, placement.TENSOR)
-        more = (placement.spec_of(one.shape, placement.BATCH, placement.TENSOR) for one in bias)
-        function = jax.shard_map(function, in_specs=(spec, spec, spec, *more), out_specs=spec, check_vma=False)
-    return function(query, key, value, *bias)
+        function = jax.shard_map(function, in_specs=spec, out_specs=spec, check_vma=False)
+    return function(query, key, value)
 
 
 def splash(query: Queries, key: Keys, value: Keys, interpret: bool = False) -> Queries:
