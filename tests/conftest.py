@@ -8,10 +8,9 @@ from benchmarks import emulators
 # Before any client is imported. Outside the bucket tests, both kinds of bucket lead to a closed port.
 os.environ.update(emulators.endpoint("s3", 9) | emulators.endpoint("gs", 9))
 # The tests compile many programs, and run each only briefly.
-_QUICK = "--xla_backend_optimization_level=0"
+os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=0 {os.environ.get('XLA_FLAGS', '')}"
 if importlib.metadata.version("jaxlib").startswith("0.10."):  # Its older emitters compile in a third of the time.
-    _QUICK += " --xla_cpu_use_fusion_emitters=false"
-os.environ["XLA_FLAGS"] = f"{_QUICK} {os.environ.get('XLA_FLAGS', '')}"
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 
 from tests import helpers
 
