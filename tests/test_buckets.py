@@ -148,6 +148,12 @@ def test_a_run_wholly_in_a_bucket_resumes_and_equals_a_local_one(squares, finish
         assert storage.list_folder(workdir / "checkpoints" / "pretrain")[1] == ["30", "40"]
 
 
+def test_a_lease_can_be_read_while_it_is_renewed(bucket, monkeypatch):
+    monkeypatch.setattr(lease, "RENEWAL_SECONDS", 0.001)
+    with lease.locked(bucket):
+        assert len({lease._read(bucket) for _ in range(150)}) > 1
+
+
 def test_one_job_at_a_time_and_a_dead_ones_lease_lapses(squares, bucket, capsys):
     with lease.locked(bucket):
         assert "Another job is writing" in refusal(capsys, train_arguments(squares, bucket))

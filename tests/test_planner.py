@@ -21,6 +21,7 @@ from robointer_jax.executor.reading import Reader
 from robointer_jax.executor.sources import open_data
 from robointer_jax.planner.batches import WINDOW, Batches
 from robointer_jax.planner.examples import open_examples
+from robointer_jax.planner.model import open_model
 from robointer_jax.planner.task import Tuning
 from tests import helpers
 from visuomotor import UserError, cli, load_config, load_policy, open_dataset
@@ -91,18 +92,20 @@ def test_the_loss_is_the_mean_cross_entropy_of_the_answers_tokens(batches):
     assert loss == pytest.approx(np.mean(losses), rel=1e-5)
 
 
-def test_it_learns_to_plan_and_its_export_answers_alike(planner, annotated, tmp_path, capsys):
+def test_it_learns_to_plan_and_its_export_has_its_weights(planner, annotated, tmp_path, capsys):
     assert results(planner)["planner"]["parsed"] > 0.7
     assert cli.main(["export", str(planner), str(export := tmp_path / "export")]) == 0
     assert str(annotated.parent) not in "".join(file.read_text() for file in export.glob("*.json"))
     PIL.Image.fromarray(image := open_dataset(annotated)[0].frames("primary", [3])[0]).save(tmp_path / "a b.png")
     capsys.readouterr()
-    assert (
-        cli.main(["ask", str(export), str(tmp_path / "a b.png"), " Do, it. ", "--plan", f"--output={tmp_path}/b.png"])
-        == 0
+    command = ["ask", str(export), str(tmp_path / "a b.png"), " Tidy  up. ", "--plan", f"--output={tmp_path}/b.png"]
+    assert cli.main(command) == 0
+    model = robointer_jax.load_planner(export)
+    assert capsys.readouterr().out.strip() == model.ask(plans.question("tidy up"), image)
+    weights = (
+        jax.tree.map(lambda x: x[()].astype("bfloat16"), open_model(one).vlm.weights()) for one in (export, planner)
     )
-    model = robointer_jax.load_planner(planner)
-    assert capsys.readouterr().out.strip() == model.ask(plans.question("do, it"), image)
+    helpers.assert_trees_equal(*weights)
     assert list(model.plan(image, "tidy up")) == ["skill", "object_box"]
     assert PIL.Image.open(tmp_path / "b.png").size == (480, 270)
 

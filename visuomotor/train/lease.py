@@ -18,7 +18,7 @@ from pathlib import Path
 from visuomotor import hosts
 from visuomotor.errors import UserError
 from visuomotor.files import write_text
-from visuomotor.storage import is_remote, remove_file
+from visuomotor.storage import is_remote, read_range, remove_file
 
 log = logging.getLogger(__name__)
 
@@ -103,7 +103,8 @@ def _taken(path: Path) -> UserError:
 
 
 def _read(path: Path) -> str:
+    """In one request. Opening a bucket's file takes two, and fails if a renewal comes between them."""
     try:
-        return (path / LEASE).read_text()
+        return read_range(path / LEASE, 0, 4096).decode()
     except FileNotFoundError:
         return ""
