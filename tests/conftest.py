@@ -13,9 +13,10 @@ os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=0 {os.environ.get('
 if importlib.metadata.version("jaxlib").startswith("0.10."):  # Its older emitters compile in a third of the time.
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"
-gc.set_threshold(50_000, 20, 20)  # Tracing makes many objects that live long.
 
 from tests import helpers
+
+gc.set_threshold(50_000, 20, 20)  # Tracing makes many objects that live long.
 
 
 @pytest.fixture(scope="session", autouse=True)

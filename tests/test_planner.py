@@ -94,7 +94,8 @@ def test_the_loss_is_the_mean_cross_entropy_of_the_answers_tokens(batches):
 
 def test_it_learns_to_plan_and_its_export_has_its_weights(planner, annotated, tmp_path, capsys):
     assert results(planner)["planner"]["parsed"] > 0.7
-    assert cli.main(["export", str(planner), str(export := tmp_path / "export")]) == 0
+    export = tmp_path / "export"
+    assert cli.main(["export", str(planner), str(export)]) == 0
     assert str(annotated.parent) not in "".join(file.read_text() for file in export.glob("*.json"))
     PIL.Image.fromarray(image := open_dataset(annotated)[0].frames("primary", [3])[0]).save(tmp_path / "a b.png")
     capsys.readouterr()
