@@ -35,7 +35,6 @@ if __name__ == "__main__":
     jax.config.update("jax_num_cpu_devices", 256)
     # Collecting garbage and noting source lines took a quarter of the time.
     gc.set_threshold(500_000, 50, 100)
-    jax.config.update("jax_traceback_in_locations_limit", 0)
     jax.config.update("jax_include_full_tracebacks_in_locations", False)
     # JAX asks about the GPU before it writes cuDNN's call.
     attention._has_cudnn_attention, fused_attention_stablehlo.check_cudnn_version = lambda: True, lambda: 91200
