@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import dataclasses
 import functools
-import getpass
 import io
 import os
 import re
@@ -13,7 +12,6 @@ import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import time
 import zipfile
 from pathlib import Path
@@ -22,7 +20,9 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from tests.launch_stand_ins import STAND_INS, TRAINER, UTILITIES, World, until
 from tests.properties import quick
+from tests.slurm_cluster import single_node_slurm
 from visuomotor import UserError, load_config
 from visuomotor.hardware import parse_devices
 from visuomotor.launch import command, gke, slurm, tpu, wheels
@@ -36,104 +36,6 @@ ARGUMENTS = {
     "slurm": ["--data=gs://b/data", "--workdir=run", "--devices=h100-2", "--name=job"],
 }
 AWKWARD = "a  b 'c' \"d\" $(VISUOMOTOR_DEVICES) $$ `id` \\n\r\nEND\n#SBATCH %j 100% {folder} # @settings é\t!*"
-
-# Start n of task t does what word t of line n of `plan` says: exit with a code, or wait to be signalled and save.
-TRAINER = r"""
-[[ $1 != -P ]] || shift 3
-me=$WORLD/task${TASK:=$SLURM_PROCID}
-echo >>"$me.starts"
-read -ra steps < <(tail -n "+$(wc -l <"$me.starts")" "$WORLD/plan")
-printf '%s\0' "$VISUOMOTOR_DEVICES" "${VISUOMOTOR_CACHE:-}" "$@" >"$me.words"
-printf %s "${WANDB_API_KEY:-}" >"$me.key"
-[[ ! -f $2 ]] || cp "$2" "$me.py"
-step=${steps[TASK]:-0}
-echo "the trainer does $step"
-case $step in
-  preempt) echo SUSPENDED >"$WORLD/state" && exit 1 ;;
-  wait)
-    trap 'trap : TERM; sleep 1; echo >>"$me.saves"; exit 143' TERM
-    touch "$me.waits"
-    while ((SECONDS < 30)); do sleep 0.1; done ;;
-esac
-exit "$step"
-"""
-GCLOUD = r"""
-cd "$WORLD"
-[[ -z ${TASK:-} ]] || { echo "$*" >from-host && exit; }
-echo "$*" >>calls
-[[ $4 != "$(cat failing 2>/dev/null)" ]] || exit 1
-case $4 in
-  list) echo "job-2 ACTIVE" && if [[ -f state ]]; then echo "job $(<state)"; fi ;;
-  create) mkdir host0 host1 && echo ACTIVE >state ;;
-  delete) rm -rf state host0 host1 ;;
-  scp) cp -r "$5" host0 && cp -r "$5" host1 ;;
-  ssh)
-    [[ $(<state) == ACTIVE ]] || exit 255
-    for host in 0 1; do (cd "host$host" && unset WANDB_API_KEY && TASK=$host bash -c "${8#--command=}"); done ;;
-esac
-"""
-SRUN = r"""
-while [[ $1 == --* ]]; do shift; done
-highest=0
-for task in 0 1; do SLURM_PROCID=$task "$@"; ((code = $?, highest = code > highest ? code : highest)); done
-exit "$highest"
-"""
-SBATCH = r"""
-printf '%s\n' "$@" >"$WORLD/calls"
-for ((start = 0; ; start++)); do
-  SLURM_JOB_ID=7 SLURM_RESTART_COUNT=$start bash "${@: -1}"
-  echo $? >"$WORLD/code"
-  rm "$WORLD/requeue 7" 2>/dev/null || exit 0
-done
-"""
-STAND_INS = {
-    "visuomotor": TRAINER,
-    "gcloud": GCLOUD,
-    "hostname": "echo host$TASK",
-    "python3": 'mkdir -p tools/bin && cp "$WORLD/bin/uv" tools/bin',
-    "uv": '[[ ! -f $WORLD/no-packages ]] || { echo "no such package" && exit 1; }',
-    "sleep": f"exec {shutil.which('sleep')} 0.02",
-    "xpk": r'''printf '%s\0' "$@" >"$WORLD/calls"''',
-    "sbatch": SBATCH,
-    "srun": SRUN,
-    "squeue": 'cat "$WORLD/state" 2>/dev/null || echo RUNNING None',
-    "scontrol": 'touch "$WORLD/$*"',
-}
-UTILITIES = "awk bash cat chmod cp dirname find flock grep head mkdir mktemp rm setsid tail touch true wc"
-
-
-@dataclasses.dataclass
-class World:
-    folder: Path
-
-    def add(self, name, text):
-        (self.folder / "bin" / name).write_text(f"#!{shutil.which('bash')}\n{text}\n")
-        (self.folder / "bin" / name).chmod(0o755)
-
-    def plan(self, *starts):
-        (self.folder / "plan").write_text("".join(f"{start}\n" for start in starts))
-
-    def read(self, name):
-        return os.fsdecode((self.folder / name).read_bytes()) if (self.folder / name).exists() else ""
-
-    def count(self, name):
-        return self.read(name).count("\n")
-
-    def words(self, name="task0.words"):
-        return self.read(name).split("\0")[:-1]
-
-    def changes(self):
-        return re.findall(r"queued-resources (create|delete) job ", self.read("calls"))
-
-    def await_files(self, *names):
-        until(lambda: all((self.folder / name).exists() for name in names))
-
-
-def until(condition, seconds=30):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.05)
 
 
 @pytest.fixture
@@ -469,67 +371,6 @@ def test_the_wheel_for_tpu_hosts_installs_and_runs(tmp_path):
     metadata = next((tmp_path / "site").glob("*.dist-info/METADATA")).read_text()
     assert re.search(r"Requires-Dist: jax\[tpu\].*extra == .tpu.", metadata)
     assert re.search(r"^jax==\d", pins(), re.MULTILINE) and "visuomotor" not in pins()
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
-
-
-@contextlib.contextmanager
-def single_node_slurm():
-    """Yields the slurm.conf of a cluster on loopback, with two device files standing in for GPUs."""
-    with tempfile.TemporaryDirectory(prefix="slurm-", dir="/tmp") as name, contextlib.ExitStack() as stack:
-        folder, user, host = Path(name), getpass.getuser(), socket.gethostname().partition(".")[0]
-        folder.chmod(0o755)
-        (folder / "key").touch(0o600)
-        (folder / "key").write_bytes(os.urandom(128))
-        (folder / "gres.conf").write_text("Name=gpu File=/dev/null\nName=gpu File=/dev/zero\n")
-        (folder / "slurm.conf").write_text(
-            f"""
-            ClusterName=test
-            SlurmctldHost={host}(127.0.0.1)
-            SlurmctldPort={free_port()}
-            SlurmdPort={free_port()}
-            CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
-            AuthInfo=socket={folder}/munge,cred_expire=5
-            SlurmUser={user}
-            SlurmdUser={user}
-            StateSaveLocation={folder}
-            SlurmdSpoolDir={folder}
-            SlurmctldPidFile={folder}/slurmctld.pid
-            SlurmdPidFile={folder}/slurmd.pid
-            SlurmdParameters=config_overrides
-            SchedulerParameters=sched_interval=1,batch_sched_delay=0
-            ProctrackType=proctrack/linuxproc
-            SelectType=select/cons_tres
-            MpiDefault=none
-            GresTypes=gpu
-            NodeName={host} NodeAddr=127.0.0.1 CPUs=16 Gres=gpu:2
-            PartitionName=all Nodes=ALL Default=YES
-            """
-        )
-        environment = os.environ | {"SLURM_CONF": str(folder / "slurm.conf")}
-
-        def start(*words):
-            daemon = subprocess.Popen(words, env=environment, cwd=folder)
-            stack.callback(daemon.wait)
-            stack.callback(daemon.terminate)
-
-        def ask(*words):
-            return subprocess.run(words, env=environment, capture_output=True, text=True).stdout
-
-        files = {"socket": "munge", "key-file": "key", "pid-file": "munge.pid", "seed-file": "seed"}
-        start("munged", "--foreground", *(f"--{flag}={folder / file}" for flag, file in files.items()))
-        until((folder / "munge").exists)
-        start("slurmctld", "-D")
-        start("slurmd", "-D")
-        until(lambda: "idle\n" in ask("sinfo", "--format=%T"))
-        try:
-            yield folder / "slurm.conf"
-        finally:
-            ask("scancel", "--partition=all")
-            until(lambda: not ask("squeue", "--noheader"))
 
 
 def test_a_real_slurm_job_is_signalled_requeued_and_finishes(trainer, monkeypatch):
