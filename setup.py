@@ -67,13 +67,14 @@ setup(
     extras_require={
         "annotate": ["torch>=2.6", "transformers>=5"],
         "cuda": ["jax[cuda13]"],
+        "lpips": ["lpips>=0.1.4"],  # Only its weights are read, so `pip install --no-deps lpips` is enough.
         "s3": ["s3fs>=2025.9"],  # An extra, because it pins botocore.
         "sim": ["metaworld>=3.1.2,<4"],
         "tpu": ["jax[tpu]"],
         "wandb": ["wandb>=0.22"],
         "test": ["gcp-storage-emulator", "hypothesis", "nltk", "playwright", "pytest", "pytest-xdist", "wandb>=0.22"],
         "lint": ["import-linter", "mypy", "ruff"],
-        "parity": ["pytest", "tensorflow-cpu", "transformers"],
+        "parity": ["diffusers", "pytest", "scikit-image", "tensorflow-cpu", "transformers"],
     },
     entry_points={
         "console_scripts": ["visuomotor = visuomotor.cli:main"],
@@ -86,6 +87,7 @@ setup(
             "uvt_vae = uvt_jax",
             "planner = robointer_jax.planner",
             "executor = robointer_jax.executor",
+            "world = robointer_jax.world",
         ],
         "visuomotor.targets": [
             "actions = visuomotor.policy.labels:ACTIONS",
@@ -103,6 +105,8 @@ setup(
             "uvt_flow = uvt_jax.reproduction:with_flow",
             "planner = robointer_jax.planner.reproduction:reproduce",
             "executors = robointer_jax.executor.reproduction:reproduce",
+            "world = robointer_jax.world.reproduction:reproduce",
+            "guidance = robointer_jax.executor.guidance:reproduce",
         ],
     },
 )

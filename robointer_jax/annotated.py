@@ -60,7 +60,7 @@ class Annotated:
         )
         self.dataset, self.camera = annotations.footage.dataset, annotations.footage.camera
         files = [annotations.path, *map(any_path, filter(None, side_files.values()))]
-        self._recipe = list(map(stamp, files)), self.dataset.fingerprint, self.camera, data.skip_damaged
+        self.recipe = list(map(stamp, files)), self.dataset.fingerprint, self.camera, data.skip_damaged
         self.read: Callable[[int], Annotation] = functools.lru_cache(_REMEMBERED)(annotations.__getitem__)
 
     @_with_config_keys()
@@ -78,4 +78,4 @@ class Annotated:
                     yield from (row | dict(zip(COLUMNS, own, strict=True)) for row in rows(annotation, episode))
                     advance()
 
-        return cached_table([self._recipe, settings], COLUMNS | columns, make)
+        return cached_table([self.recipe, settings], COLUMNS | columns, make)

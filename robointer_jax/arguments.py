@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Callable
 
 from robointer_jax import commands
-from robointer_jax.settings import Annotating, Asking
+from robointer_jax.settings import Annotating, Asking, Imagining
 from visuomotor.cli import add_fields
 
 _SKIP = "leave out damaged episodes, and log them"
@@ -52,6 +52,14 @@ def add_commands(add: Callable[..., argparse.ArgumentParser]) -> None:
     ask.add_argument("question", metavar="QUESTION")
     ask.add_argument("--plan", action="store_true", help="take the question as an instruction, and write its plan")
     ask.add_argument("--output", metavar="FILE", help="a .png or .jpg for the picture (default: in the cache)")
+
+    imagine = add(commands.imagine)
+    imagine.add_argument("model", metavar="DIR", help="a world model's run folder or export")
+    start = imagine.add_mutually_exclusive_group(required=True)
+    start.add_argument("--data", metavar="PATH", help="a dataset, or annotations that name one")
+    start.add_argument("--image", metavar="FILE", help="a picture of the present")
+    imagine.add_argument("--output", required=True, metavar="FILE", help="an .mp4")
+    add_fields(imagine, Imagining)
 
 
 def _add_source(parser: argparse.ArgumentParser) -> None:

@@ -5,9 +5,10 @@ import json
 import sys
 from typing import Any
 
-from robointer_jax.settings import Asking
+from robointer_jax.settings import Asking, Imagining
 from visuomotor.errors import UserError
 from visuomotor.report.table import Table
+from visuomotor.settings import validate
 from visuomotor.storage import any_path, local_path
 
 
@@ -83,3 +84,11 @@ def ask(model: str, images: list[str], question: str, plan: bool, output: str | 
     answer, picture = asking.ask(model, list(map(local_path, images)), question, plan, target)
     print(answer)
     print(f"Picture: {picture}", file=sys.stderr)
+
+
+def imagine(model: str, data: str | None, image: str | None, output: str, **settings: Any) -> None:
+    """Predict what follows an episode's step or an image, and write it as a video beside the truth and the control."""
+    from robointer_jax.world import imagining
+
+    imagining.imagine(model, data, image, target := local_path(output), validate(Imagining, settings))
+    print(f"Wrote {target}")

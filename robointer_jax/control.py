@@ -1,6 +1,5 @@
 """RoboInter-CV: control videos, which show points of the objects and the gripper's trace on a black canvas."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,6 +9,7 @@ from jaxtyping import Bool, Float, UInt8
 from robointer_jax import boxes
 from robointer_jax.annotation import TRACE_POINTS, Annotation, unknown
 from robointer_jax.masks import Mask
+from robointer_jax.settings import Perturbation
 from visuomotor.data.images import check_size
 from visuomotor.errors import UserError
 
@@ -28,20 +28,6 @@ class Controls(NamedTuple):
     def valid(self) -> Bool[np.ndarray, " frames"]:
         """The frames that show both an object and the gripper."""
         return np.isfinite(self.points).any((1, 2)) & np.isfinite(self.path).all(1)
-
-
-@dataclasses.dataclass(frozen=True)
-class Perturbation:
-    """The errors of a planner, for a model to train under. Distances are in fractions of the image."""
-
-    jitter: float = 0.005  # Standard deviation of each point's own error.
-    drift: float = 0.02  # And of an error that builds up over the video: the objects have one, the gripper another.
-    dropped_points: float = 0.1  # The chance that an object's point is never drawn.
-    dropped_frames: float = 0.05  # The chance that a frame is blank.
-
-    def __post_init__(self) -> None:
-        if not all(0 <= value <= 1 for value in dataclasses.astuple(self)):
-            raise UserError(f"Each part of a perturbation must lie from 0 to 1, and this is {self}.")
 
 
 def controls_of(annotation: Annotation) -> Controls:

@@ -1,8 +1,9 @@
-"""The options of this package's commands. Declaring them needs only the standard library."""
+"""The options of this package's commands and functions. Declaring them needs only the standard library."""
 
 import dataclasses
 from typing import Literal
 
+from visuomotor.errors import UserError
 from visuomotor.settings import bounded
 
 DOWN = "down"
@@ -42,3 +43,37 @@ class Asking:
     per_episode: int = bounded(2, ge=1, le=100, description="questions of each task about an episode, at the most")
     grade: Literal["any", "primary"] = bounded("any", description="any, or primary to use only such annotations")
     seed: int = bounded(0, ge=0, description="chooses the frames and the wrong options, not the split")
+
+
+@dataclasses.dataclass(frozen=True)
+class Imagining:
+    episode: int = bounded(0, ge=0, description="of the dataset")
+    step: int = bounded(0, ge=0, description="the episode's present")
+    trace: str = bounded(
+        "",
+        description='recorded, planned, none, or points in fractions of the image, such as "0.5,0.3 0.6,0.5" '
+        "(default: whatever is recorded)",
+    )
+    planner: str = bounded("", description="the planner that writes the trace (default: none)")
+    instruction: str = bounded("", description="the task (default: the episode's)")
+    frames: int = bounded(0, ge=0, description="how many to predict (default: one window)")
+    steps: int = bounded(0, ge=0, description="of the sampler (default: the run's)")
+    guidance: float = bounded(0.0, ge=0, description="above 1, follows the conditions harder (default: the run's)")
+    seed: int = bounded(0, ge=0, description="of the noise")
+    camera: str = bounded("", description="of the dataset (default: its main one)")
+    frames_from: str = bounded("", description="the dataset, for annotations (default: the one that they name)")
+    source: str = bounded("", description="which of the model's robots this is (default: its only one)")
+
+
+@dataclasses.dataclass(frozen=True)
+class Perturbation:
+    """The errors of a planner, for a model to train under. Distances are in fractions of the image."""
+
+    jitter: float = 0.005  # Standard deviation of each point's own error.
+    drift: float = 0.02  # And of an error that builds up over the video: the objects have one, the gripper another.
+    dropped_points: float = 0.1  # The chance that an object's point is never drawn.
+    dropped_frames: float = 0.05  # The chance that a frame is blank.
+
+    def __post_init__(self) -> None:
+        if not all(0 <= value <= 1 for value in dataclasses.astuple(self)):
+            raise UserError(f"Each part of a perturbation must lie from 0 to 1, and this is {self}.")

@@ -18,11 +18,11 @@ from robointer_jax.executor.evaluation import Offline
 from robointer_jax.executor.planning import Planning
 from robointer_jax.executor.prompts import Prompts, Scene
 from robointer_jax.executor.reading import Reader
-from robointer_jax.executor.sources import open_data
 from robointer_jax.planner.batches import WINDOW, Batches
 from robointer_jax.planner.examples import open_examples
 from robointer_jax.planner.model import open_model
 from robointer_jax.planner.task import Tuning
+from robointer_jax.sources import open_data
 from tests import helpers
 from visuomotor import UserError, cli, load_config, load_policy, open_dataset
 from visuomotor.backbones.chat import Chat

@@ -117,7 +117,7 @@ def _parser() -> argparse.ArgumentParser:
     convert.add_argument("folder", metavar="FOLDER", help="a new folder")
 
     reproduce = add(commands.reproduce, "--config.KEY=VALUE changes a setting in every row that has it.")
-    reproduce.add_argument("name", metavar="NAME", help="terra, uvt, uvt_flow, planner or executors")
+    reproduce.add_argument("name", metavar="NAME", help="terra, uvt, uvt_flow, planner, executors, world or guidance")
     reproduce.add_argument("--workdir", required=True, metavar="DIR", help="for the runs, results.json and the report")
     reproduce.add_argument("--seed", type=int, default=0, metavar="N", help="default: 0")
     reproduce.add_argument("--data", action="append", default=[], metavar="PATH", help="a real recording; repeatable")

@@ -97,7 +97,9 @@ def label(model: str, data: list[str], output: str | None, overrides: dict[str, 
 
 def export(workdir: str, folder: str) -> None:
     """Write a run's weights as safetensors, in a folder that loads from a disk or the hub."""
-    fault = "is no tokenizer or planner, so it has no export. Its run folder is all that it needs: copy that."
+    fault = (
+        "is no tokenizer, planner or world model, so it has no export. Its run folder is all that it needs: copy that."
+    )
     print(f"Wrote {_offering(workdir, 'export_weights', fault)(workdir, folder)}")
 
 

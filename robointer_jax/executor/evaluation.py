@@ -1,6 +1,5 @@
 """An executor's open-loop score on held-out episodes, with its planner's plans and with the true ones."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,10 +8,10 @@ import numpy as np
 from robointer_jax.executor import scores
 from robointer_jax.executor.config import ExecutorConfig
 from robointer_jax.executor.inference import Network
-from robointer_jax.executor.sources import Data, reopen_data
 from robointer_jax.executor.steps import Plans, Steps
 from robointer_jax.planner.config import MOVABLE
 from robointer_jax.planner.evaluation import spread
+from robointer_jax.sources import Data, reopen_data
 from visuomotor import cluster, hosts
 from visuomotor.data.clips import Picks
 from visuomotor.data.columns import Parts
@@ -73,9 +72,10 @@ class Offline:
     def predict(self, plans: Plans | None = None, origin: Any = None) -> scores.Chunks:
         """On the true plans, unless others are given. A step's number seeds its noise."""
         states = self.steps.states(self.parts, plans, origin) if self.network.config.is_frozen else None
+        glimpses = self.network.foresight and self.steps.glimpses(self.parts, self.network.foresight, plans, origin)
 
         def chunks(rows: np.ndarray) -> scores.Chunks:
-            batch = self.steps.batch(picks := self.picks.take(rows), states, plans)
+            batch = self.steps.batch(picks := self.picks.take(rows), states, plans, glimpses)
             batch |= {"states": self.network.reader.read(batch.pop("prompt"))} if "prompt" in batch else {}
             batch.pop("targets", None)
             advance(len(set(rows)))
@@ -85,20 +85,16 @@ class Offline:
             return in_calls(chunks, _AT_ONCE, np.arange(count))
 
     def predictions(self) -> dict[str, scores.Chunks]:
-        network, planner = self.network, self.network.planner
-        if not network.config.has_plan:
+        network, config, found = self.network, self.network.config, {}
+        if not (config.has_plan or config.foresight.reads_trace):
             return {"policy": self.predict()}
-        name = (
-            [planner.fingerprint, dataclasses.asdict(planner.habits)]
-            if planner
-            else [network.run.record["id"], network.step]
-        )
-        own = (
-            {"policy": self.predict(*self.steps.planned(self.parts, network.planning, name))}
-            if network.can_plan
-            else {}
-        )
-        return own | {"oracle": self.predict()}
+        if network.can_plan:
+            name = network.planning.name or [network.run.record["id"], network.step]
+            plans, origin = self.steps.planned(self.parts, network.planning, name)
+            for episode in self.parts.episodes.tolist():  # Counts the malformed ones, even if no column needs them.
+                plans(episode, 0)
+            found["policy"] = self.predict(plans, origin)
+        return found | ({"oracle": self.predict()} if config.has_plan else {})
 
 
 def _evaluated(network: Network, data: Data) -> dict[str, Any]:

@@ -9,12 +9,14 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 from jaxtyping import Float32
 
-from robointer_jax.executor.config import ExecutorConfig
+from robointer_jax.executor.config import TRUTH, ExecutorConfig
+from robointer_jax.executor.foresight import Foresight
 from robointer_jax.executor.model import Batch, ExecutorModel
 from robointer_jax.executor.planning import Planning
 from robointer_jax.executor.prompts import Scene
 from robointer_jax.executor.reading import Reader
-from robointer_jax.planner.model import on_host, open_model
+from robointer_jax.planner.model import PlannerModel, on_host, open_model
+from robointer_jax.world.stored import open_world
 from visuomotor.backbones import hub
 from visuomotor.backbones.pretrained import in_folder
 from visuomotor.errors import UserError
@@ -28,7 +30,16 @@ from visuomotor.settings import validate
 from visuomotor.train.compilation import use_compilation_cache
 from visuomotor.train.run_folder import Run
 
-PLANNER = "planner"  # A folder within the run's backbone.
+PLANNER, WORLD = "planner", "world"  # Folders within the run's backbone.
+
+
+def kept_planner(run: Run) -> PlannerModel | None:
+    return open_model(run.backbone / PLANNER) if hub.has_model(run.backbone / PLANNER) else None
+
+
+def kept_foresight(run: Run, config: ExecutorConfig) -> Foresight | None:
+    world = open_world(run.backbone / WORLD) if config.foresight.world else None
+    return Foresight(config, world) if config.foresight.is_on else None
 
 
 class Network:
@@ -43,8 +54,7 @@ class Network:
         if tuned := variables.pop("vlm", None):
             vlm = dataclasses.replace(vlm, read=lambda: tuned)
         self._act = functools.partial(jax.jit(model.act), jax.device_put(variables))
-        self.reader, folder = Reader(config, vlm), run.backbone / PLANNER
-        self.planner = open_model(folder) if hub.has_model(folder) else None
+        self.reader, self.planner, self.foresight = Reader(config, vlm), kept_planner(run), kept_foresight(run, config)
         self.planning = Planning(self.reader, self.planner)
         self.counts, self.can_plan = self.planning.counts, bool(self.planner or config.plans_itself)
 
@@ -60,9 +70,13 @@ class Network:
                 f"{self.run.path} was trained without a planner, so it can only be scored on true plans. Run its "
                 "`visuomotor train` command again with --config.planner."
             )
+        if config.foresight.shows == TRUTH:
+            raise UserError(f"{self.run.path} was trained on the recorded future, so it can be scored but cannot act.")
         frames = [[frame for frame in one.frames if frame is not None] for one in parsed]
         memories = [self.planning.recollection(one.episode, one.instruction) for one in parsed]
-        if due := [n for n, memory in enumerate(memories) if config.has_plan and memory.queries % config.refresh == 0]:
+        # A trace that steers must begin at the present.
+        refresh = 1 if config.foresight.reads_trace else config.refresh * config.has_plan
+        if due := [n for n, memory in enumerate(memories) if refresh and memory.queries % refresh == 0]:
             texts = self.planning.write([frames[n] for n in due], [parsed[n].instruction for n in due])
             for number, text in zip(due, texts, strict=True):
                 self.planning.adopt(memories[number], text)
@@ -73,4 +87,8 @@ class Network:
         seeds = np.array([memory.queries for memory in memories], np.int32)
         for memory in memories:
             memory.queries += 1
-        return self(self.reader(scenes) | body_of(parsed, robot, self.sizes) | {"seed": seeds})
+        batch = self.reader(scenes) | body_of(parsed, robot, self.sizes) | {"seed": seeds}
+        if self.foresight:
+            present, instructions = self.foresight.seen([own[0] for own in frames]), [one.instruction for one in parsed]
+            batch["glimpse"] = self.foresight(present, instructions, [one.plan for one in memories], seeds.tolist())
+        return self(batch)

@@ -25,8 +25,8 @@ if TYPE_CHECKING:
 
     from visuomotor.nn.diffusion import Levels, Values
 
-# `visible` [batch, tokens], `state` and `dimensions`, and either the VLM's `states` or its `prompt`. In training also
-# `actions` and `action_mask`, and `targets` if the VLM learns to plan.
+# `visible` [batch, tokens], `state` and `dimensions`, and either the VLM's `states` or its `prompt`; with foresight, a
+# `glimpse`. In training also `actions` and `action_mask`, and `targets` if the VLM learns to plan.
 Batch = dict[str, Any]
 
 
@@ -47,7 +47,9 @@ class ExecutorModel:
 
     def _networks(self) -> tuple[QFormer, Dit]:
         dtype = resolve_dtype(self.config.dtype)
-        return QFormer(self.config.head, dtype), Dit(self.config.head, dtype, self.config.compute)
+        return QFormer(self.config.head, dtype, self.config.foresight.patch), Dit(
+            self.config.head, dtype, self.config.compute
+        )
 
     def outline(self) -> Outline:
         config, sizes, rows = self.config, self.sizes, self.config.batch_size
@@ -59,6 +61,7 @@ class ExecutorModel:
             "action_mask": ((sizes.horizon, sizes.action), bool),
         }
         shapes |= {"states": ((sizes.text, self.shape.width), jnp.float16)} if config.is_frozen else {}
+        shapes |= {"glimpse": (sizes.glimpse, jnp.float16)} if sizes.glimpse else {}
         shapes |= {"targets": ((config.vlm.answer_tokens,), jnp.int32)} if config.plans_itself else {}
         batch: Batch = {name: jax.ShapeDtypeStruct((rows, *shape), dtype) for name, (shape, dtype) in shapes.items()}
         if not config.is_frozen:
@@ -70,7 +73,9 @@ class ExecutorModel:
         """A VLM's weights are zeros here, to be loaded."""
         keys, sizes, width, (qformer, dit) = jax.random.split(key, 3), self.sizes, self.shape.width, self._networks()
         inputs = jnp.zeros((1, 1, width)), jnp.ones((1, 1), bool), jnp.zeros((1, sizes.state))
-        summary, first = qformer.init_with_output(keys[0], *inputs)
+        summary, first = qformer.init_with_output(
+            keys[0], *inputs, jnp.zeros((1, *sizes.glimpse)) if sizes.glimpse else None
+        )
         second = dit.init(
             keys[1], summary, jnp.ones(1, bool), jnp.zeros((1, sizes.horizon, sizes.action)), jnp.zeros(1)
         )
@@ -128,7 +133,8 @@ class ExecutorModel:
 
     def _summary(self, variables: Params, batch: Batch) -> Any:
         states = (batch["states"] - variables["scaling"]["mean"]) / variables["scaling"]["spread"]
-        return self._networks()[0].apply({"params": variables["qformer"]}, states, batch["visible"], batch["state"])
+        inputs = states, batch["visible"], batch["state"], batch.get("glimpse")
+        return self._networks()[0].apply({"params": variables["qformer"]}, *inputs)
 
     def _denoised(self, variables: Params, *inputs: Array) -> Any:
         return self._networks()[1].apply({"params": variables["dit"]}, *inputs)

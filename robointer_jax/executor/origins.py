@@ -1,17 +1,18 @@
-"""Where an executor's VLM and planner come from, and the copies that make its run folder whole."""
+"""Where an executor's VLM, planner and world model come from, and the copies that make its run folder whole."""
 
 import dataclasses
 import re
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from robointer_jax.annotated import Seen
 from robointer_jax.executor.config import VANILLA, ExecutorConfig
-from robointer_jax.executor.inference import PLANNER
-from robointer_jax.executor.sources import Data
+from robointer_jax.executor.inference import PLANNER, WORLD
 from robointer_jax.planner.model import DESCRIPTION, PlannerModel, on_host, open_model
+from robointer_jax.sources import Data
+from robointer_jax.world.stored import StoredWorld, open_world
 from visuomotor.backbones import hub
 from visuomotor.backbones.pretrained import Pretrained, in_folder
 from visuomotor.errors import UserError
@@ -23,35 +24,53 @@ from visuomotor.settings import differences, validate
 from visuomotor.storage import any_path, remove_folder
 from visuomotor.train.run_folder import Run
 
-_OF_THE_ROBOT = re.compile("actions_in|actions_out|places|state")  # Layers that may start anew under `init_from`.
+_OF_THE_ROBOT = re.compile(
+    "actions_in|actions_out|places|state|foresight_.*"
+)  # Layers that may start anew under `init_from`.
 
 
 class Origin(NamedTuple):
     vlm: Pretrained
     fingerprint: str
     planner: PlannerModel | None  # If one is to be copied into the run.
-    seen: Seen  # By either.
+    seen: Seen  # By any of them.
+    world: StoredWorld | None
+    foresight: dict[str, str]  # Names the models whose outputs are trained on.
 
 
 def find_origin(config: ExecutorConfig, before: Run | None, parent: Run | None) -> Origin:
     """A run that resumes needs no network, nor a planner's folder that is gone. One that is there may have changed."""
     stored = validate(ExecutorConfig, before.record["config"]) if before and before.saved_steps() else None
+    is_used = config.form != VANILLA or config.foresight.reads_trace
     is_gone = stored and stored.planner == config.planner and not any_path(config.planner).exists()
-    planner = _planner(config) if config.planner and config.form != VANILLA and not is_gone else None
+    planner = _planner(config) if config.planner and is_used and not is_gone else None
+    world = _world(config, before if stored and stored.foresight.world == config.foresight.world else None)
     if not config.starts_as_planner:
         model = None if stored and stored.vlm.model == config.vlm.model else open_model(config.vlm.model)
     elif config.planner:
         model = planner
     else:
         raise UserError(f"The form {config.form} starts from a planner. Set --config.planner to its run or export.")
-    ids, places = zip(Seen(np.zeros(0, np.uint64)), *(one.seen for one in (planner, model) if one), strict=True)
-    seen, copied = Seen(np.unique(np.concatenate(ids)), min(places)), planner if config.asks_planner else None
+    imagined = Seen(world.trained_ids if world else np.zeros(0, np.uint64))
+    ids, places = zip(imagined, *(one.seen for one in (planner, model) if one), strict=True)
+    seen, copied = Seen(np.unique(np.concatenate(ids)), min(places)), planner if config.asked_fields else None
+    names = {"world": world.fingerprint} if world else {}
+    if config.foresight.reads_trace:
+        names["planner"] = (
+            planner.fingerprint if planner else cast(Run, before).record["inputs"]["foresight"]["planner"]
+        )
     if not model:
         assert before
-        return Origin(in_folder(before.backbone), before.record["inputs"]["backbone"], copied, seen)
+        return Origin(in_folder(before.backbone), before.record["inputs"]["backbone"], copied, seen, world, names)
     if parent:
         _require_alike(parent, config, model.fingerprint)
-    return Origin(model.vlm, model.fingerprint, copied, seen)
+    return Origin(model.vlm, model.fingerprint, copied, seen, world, names)
+
+
+def _world(config: ExecutorConfig, before: Run | None) -> StoredWorld | None:
+    if not (name := config.foresight.world):
+        return None
+    return open_world(before.backbone / WORLD if before and not any_path(name).exists() else name)
 
 
 def _require_alike(parent: Run, config: ExecutorConfig, backbone: str) -> None:
@@ -69,10 +88,10 @@ def _require_alike(parent: Run, config: ExecutorConfig, backbone: str) -> None:
 def _planner(config: ExecutorConfig) -> PlannerModel:
     model = open_model(config.planner)
     own = model.habits.plan.names if model.habits.plan else ()
-    if config.asks_planner and (lacking := [name for name in config.plan.names if name not in own]):
+    if lacking := [name for name in config.asked_fields if name not in own]:
         raise UserError(
             f"The planner {config.planner} does not write {', '.join(lacking)}. Its fields are: "
-            f"{','.join(own) or 'none'}. Set --config.plan.fields to some of those."
+            f"{','.join(own) or 'none'}. Set --config.plan.fields to some of those, or give another planner."
         )
     return model
 
@@ -94,6 +113,9 @@ def keep(origin: Origin, run: Run, config: ExecutorConfig) -> None:
         remove_folder(folder, "config.json")
         with staged(folder, exclusive=True, last="config.json") as draft:
             origin.planner.write(draft)
+    if origin.world and not hub.has_model(folder := run.backbone / WORLD):
+        with staged(folder, exclusive=True, last="config.json") as draft:
+            origin.world.write(draft)
 
 
 def inherited(parent: Run, fresh: Params) -> Params:

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import cachetools
 
@@ -35,6 +36,11 @@ class Planning:
     def _planner(self) -> Planner:
         assert self._model
         return Planner(self._model, self._reader.config.dtype)
+
+    @property
+    def name(self) -> Any:
+        """Of the separate planner, if there is one."""
+        return self._model and [self._model.fingerprint, dataclasses.asdict(self._model.habits)]
 
     def write(self, frames: Sequence[Sequence[Image]], instructions: Sequence[str]) -> list[str]:
         """From each row's frames as its cameras gave them. A separate planner sees only the main one."""

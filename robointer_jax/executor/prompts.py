@@ -52,7 +52,8 @@ class Prompts:
         return self._encoded(scene, text)
 
     def fits(self, plan: plans.Plan) -> bool:
-        tokens = self.chat.words(f" {plans.written(plan, self.config.plan)}") if self.config.form != IM_MODULAR else []
+        is_read = self.config.form in (EC_E2E, TE_MODULAR)
+        tokens = self.chat.words(f" {plans.written(plan, self.config.plan)}") if is_read else []
         return len(tokens) < self.config.vlm.answer_tokens
 
     def batch(self, scenes: Sequence[Scene], rows: Sequence[Encoded], frame: Frame | None = None) -> Prompt:

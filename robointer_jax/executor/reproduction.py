@@ -6,10 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from robointer_jax.executor import evaluation, scores, training
 from robointer_jax.executor.config import FORMS, TE_MODULAR, VANILLA, ExecutorConfig
+from robointer_jax.gains import paired_gain, verdict
 from robointer_jax.planner import training as planner_training
 from robointer_jax.planner.reproduction import Budget as PlannerBudget
 from robointer_jax.planner.reproduction import demonstrations, planner_config
@@ -31,14 +30,11 @@ log = logging.getLogger(__name__)
 
 BLIND, ORACLE, MEAN = "blind", "oracle", "mean_action"
 CONDITIONS = {"in_distribution": "none", "lighting": "lighting", "camera": "camera"}
-_RESAMPLES = 10_000
 _PAPER = dict(zip((*FORMS, ORACLE), (0.3086, 0.3218, 0.3340, 0.3543, 0.3439, 0.3861), strict=True))
 _METHOD = (
     "blind is vanilla without images. Brackets hold 95% intervals, from 10,000 resamples of the held-out episodes or "
     "Wilson's for a success. They leave out how much a training run varies."
 )
-
-Sums = list[list[float]]  # For each episode, the sum of its samples' scores, and their number.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,14 +91,6 @@ def configs(budget: Budget, seed: int, planner: str, overrides: Mapping[str, Any
     return {name: one for name, one in runs.items() if name in wanted} | ablated
 
 
-def paired_gain(ours: Sums, theirs: Sums) -> tuple[float, list[float]]:
-    """In mols, with its 95% interval."""
-    differences, counts = np.subtract(ours, theirs)[:, 0], np.array(ours)[:, 1]
-    draws = np.random.default_rng(0).integers(len(counts), size=(_RESAMPLES, len(counts)))
-    resampled = differences[draws].sum(1) / counts[draws].sum(1)
-    return float(differences.sum() / counts.sum()), np.quantile(resampled, [0.025, 0.975]).tolist()
-
-
 def _compared(folder: Path, seed: int, budget: Budget, results: Mapping[str, Any], last: str) -> dict[str, Any]:
     places = {MEAN: (VANILLA, MEAN)} | {name: (name, "policy") for name in results if name[0] != "+"}
     steps = {VANILLA: places[VANILLA]} | {name: (name, ORACLE) for name in results if name[0] == "+"}
@@ -122,7 +110,9 @@ def _compared(folder: Path, seed: int, budget: Budget, results: Mapping[str, Any
     ablation, ablation_intervals = table(steps, [steps[VANILLA], *steps.values()])
     best = max((name for name in FORMS[1:] if name in rows), key=lambda name: rows[name]["mols"], default=VANILLA)
     pairs = [(VANILLA, MEAN), (VANILLA, BLIND), (ORACLE, VANILLA), (best, VANILLA)]
-    findings = [_verdict(a, b, *gain(places[a], places[b])) for a, b in pairs if a != b and {a, b} <= set(places)]
+    findings = [
+        verdict(a, b, *gain(places[a], places[b]), "mols") for a, b in pairs if a != b and {a, b} <= set(places)
+    ]
     if len(ablation) > 1:
         findings.append(
             f"The largest gain in the ablation is at {max(ablation, key=lambda name: ablation[name]['gain'])}."
@@ -147,11 +137,6 @@ def _compared(folder: Path, seed: int, budget: Budget, results: Mapping[str, Any
     return write_comparison(
         folder, f"The executors, seed {seed}", found | {"success": success, "success_intervals": spreads}, sections
     )
-
-
-def _verdict(first: str, second: str, gain: float, interval: list[float]) -> str:
-    verb = "beats" if interval[0] > 0 else "falls short of" if interval[1] < 0 else "cannot be told from"
-    return f"{first} {verb} {second}: {gain:+.3f} mols [{interval[0]:+.3f}, {interval[1]:+.3f}]."
 
 
 def _closed_loop(folder: Path, seed: int, budget: Budget, forms: Mapping[str, Any]) -> tuple[Any, Any]:

@@ -3,25 +3,25 @@
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from robointer_jax.executor.config import IM_MODULAR
+from robointer_jax.executor.foresight import Foresight
 from robointer_jax.executor.model import Batch
 from robointer_jax.executor.planning import Planning
 from robointer_jax.executor.prompts import Scene
 from robointer_jax.executor.reading import Reader
-from robointer_jax.executor.sources import Data
 from robointer_jax.plans import Plan
-from visuomotor import hosts
+from robointer_jax.sources import Data
 from visuomotor.backbones import hub
 from visuomotor.backbones.chat import Frame, answer_targets
-from visuomotor.data import budget
 from visuomotor.data.clips import Picks
 from visuomotor.data.columns import Column, Parts
+from visuomotor.data.filling import filled
 from visuomotor.data.splits import Split
 from visuomotor.files import digest
 from visuomotor.nn.precision import resolve_dtype
@@ -30,7 +30,7 @@ from visuomotor.policy.observations import Observations
 from visuomotor.policy.robot import Robot
 
 Plans = Callable[[int, int], Plan]  # Of an episode and a step.
-_AT_ONCE = 32
+_EPISODES = 4096  # Whose plans are kept.
 _BYTES_A_TOKEN = 16  # A column's room for a plan. A longer one is cut, and so is malformed.
 
 
@@ -55,7 +55,7 @@ class Steps:
         """With the true plans, unless others are given."""
         filmed = self.pixels.filmed(picks := picks._replace(source=np.zeros_like(picks.source)))
         cameras = self.pixels(picks)["cameras"] if frames else np.zeros((*filmed.shape, 0))
-        plans = plans or (self._notes.plan if self._notes and self.config.has_plan else None)
+        plans = (plans or (self._notes.plan if self._notes else None)) if self.config.has_plan else None
         return [
             Scene(
                 int(seen.sum()), self._instruction(episode), plans and plans(episode, step), own[seen] if frames else ()
@@ -65,12 +65,15 @@ class Steps:
             )
         ]
 
-    def batch(self, picks: Picks, states: Column | None, plans: Plans | None = None) -> Batch:
+    def batch(
+        self, picks: Picks, states: Column | None, plans: Plans | None = None, glimpses: Column | None = None
+    ) -> Batch:
         """With the `states` in that column, or else the prompt."""
         scenes = self.scenes(picks, plans, frames=not states)
         rows, body = list(map(self.prompts.encode, scenes)), self._bodies(picks._replace(source=0 * picks.source))
         batch = {"visible": self.prompts.visible(scenes, rows, self.frame.tokens)}
         batch |= {name: body[name] for name in ("state", "dimensions")}
+        batch |= {"glimpse": glimpses.at(picks.episode, picks.start)} if glimpses else {}
         if states:
             return batch | {"states": states.at(picks.episode, picks.start)}
         targets = {"targets": answer_targets(rows, self.config.vlm.answer_tokens)} if self.config.plans_itself else {}
@@ -120,6 +123,21 @@ class Steps:
             "Patches", parts, {"tower": hasher.hexdigest()}, (tiles, *grid, vlm.tower.width), "float16", compute
         )
 
+    def glimpses(self, parts: Parts, foresight: Foresight, plans: Plans | None = None, origin: Any = None) -> Column:
+        """Steered by the true plans, unless others are given. A step's number seeds its noise."""
+        latents, reads = functools.cache(lambda: foresight.latents(parts)), self.config.foresight.reads_trace
+        read = (plans or (self._notes and self._notes.plan)) if reads else None
+
+        def compute(picks: Picks) -> np.ndarray:
+            episodes, steps, column = picks.episode.tolist(), picks.start.tolist(), latents()
+            own = [read(*step) if read else None for step in zip(episodes, steps, strict=True)]
+            return foresight(column(picks) if column else None, list(map(self._instruction, episodes)), own, steps)
+
+        recipe = foresight.recipe | {"plans": [origin or (self._notes and self._notes.table.fingerprint)] * reads}
+        return self._column(
+            "Foresight", parts, recipe | self._text(parts), foresight.shape, "float16", compute, latents
+        )
+
     def planned(self, parts: Parts, planning: Planning, planner: Any) -> tuple[Plans, Any]:
         """What the executor would go by at each step if it planned at each, and a name for that."""
         size = _BYTES_A_TOKEN * self.config.vlm.answer_tokens
@@ -132,12 +150,16 @@ class Steps:
             )
 
         column = self._column("Plans", parts, {"planner": planner} | self._text(parts), (1,), f"S{size}", compute)
-        found, memories = {}, {episode: planning.recollection() for episode in parts.episodes.tolist()}
-        episodes, steps = parts.stored(parts.episodes)
-        for episode, step, [text] in zip(episodes.tolist(), steps.tolist(), column.at(episodes, steps), strict=True):
-            planning.adopt(memories[episode], text.decode(errors="replace"))
-            found[episode, step] = memories[episode].plan
-        return (lambda *step: found[step]), column.recipe
+
+        @functools.lru_cache(_EPISODES)
+        def of_episode(episode: int) -> list[Plan]:
+            memory, found = planning.recollection(), []
+            for [text] in column.at(*parts.stored(np.array([episode]))):
+                planning.adopt(memory, text.decode(errors="replace"))
+                found.append(memory.plan)
+            return found
+
+        return (lambda episode, step: of_episode(episode)[step // parts.every]), column.recipe
 
     @functools.cached_property
     def _fingerprint(self) -> str:
@@ -163,16 +185,4 @@ class Steps:
         recipe = recipe | {"cameras": self._robot.cameras, "main": dataset.camera, "bgr": dataset.bgr_cameras}
         recipe |= {"other": dataset.record.other_camera, "size": self.prompts.size}
         column = Column(parts, recipe | {"compute": resolve_dtype(self.config.dtype)}, tuple(shape), dtype)
-
-        def values(members: np.ndarray) -> Iterator[np.ndarray]:
-            episodes, steps = parts.stored(members)
-            picks = Picks(0 * episodes, episodes, steps)
-            return (compute(picks.take(slice(first, first + _AT_ONCE))) for first in range(0, len(steps), _AT_ONCE))
-
-        if missing := hosts.first(column.missing_parts):
-            rows = int(parts.steps[missing].sum())
-            budget.require_room(column.folder.parent, rows * column.row.itemsize, rows, "raise --config.every")
-            before()
-            column.build(values, f"{title} of {dataset.name}", 1, hosts.mine(missing))
-            hosts.barrier()
-        return column
+        return filled(column, title, compute, before=before)

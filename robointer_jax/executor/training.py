@@ -15,16 +15,20 @@ from robointer_jax import plans
 from robointer_jax.executor import origins
 from robointer_jax.executor.config import EC_E2E, IM_MODULAR, TE_MODULAR, ExecutorConfig
 from robointer_jax.executor.evaluation import evaluate_run
+from robointer_jax.executor.foresight import glimpse_shape
+from robointer_jax.executor.inference import kept_foresight, kept_planner
 from robointer_jax.executor.model import Batch, ExecutorModel
+from robointer_jax.executor.planning import Planning
 from robointer_jax.executor.prompts import Prompts, Scene
 from robointer_jax.executor.reading import Reader
-from robointer_jax.executor.sources import Data, open_data
 from robointer_jax.executor.steps import Steps
+from robointer_jax.sources import Data, open_data
+from robointer_jax.world.stored import open_world
 from visuomotor import cluster, hosts
 from visuomotor.backbones.chat import Chat
 from visuomotor.backbones.pretrained import Pretrained, in_folder, known_vlm
 from visuomotor.data.clips import Picks
-from visuomotor.data.columns import Parts
+from visuomotor.data.columns import Column, Parts
 from visuomotor.data.sampling import ClipSampler, clip_pools
 from visuomotor.data.selectors import split_names, width_of
 from visuomotor.data.sources import Paths
@@ -66,6 +70,8 @@ def outlines(config: ExecutorConfig) -> list[Outline]:
     view = family.view(shape, (side, side), side, (pictures := cameras + (config.form == IM_MODULAR)) == 1)
     text = pictures * len(view.cells) + _USUAL_TEXT + config.vlm.answer_tokens * (config.form in (EC_E2E, TE_MODULAR))
     sizes = Sizes(config.horizon, 7, 8 * config.observation.state, cameras, (pictures * view.tiles, *view.size), text)
+    world = open_world(config.foresight.world) if config.foresight.world else None
+    sizes = dataclasses.replace(sizes, glimpse=glimpse_shape(config, world))
     return [ExecutorModel(config, sizes, shape, family.layout(shape)).outline()]
 
 
@@ -77,16 +83,18 @@ def trained(config: ExecutorConfig, paths: Paths, path: Path) -> Iterator[tuple[
     use_compilation_cache()
     parent = parent_run(config, before)
     origin = origins.find_origin(config, before, parent)
+    glimpse = glimpse_shape(config, origin.world)
     data = open_data(paths, config, before.record["inputs"]["data"] if before else None)
     if lacking := [source.dataset.name for source in data.sources if not source.dataset.action_dim]:
         raise UserError(f"{lacking[0]} has no actions, which an executor needs.")
-    sizes = _sizes(config, data, origin.vlm)
+    sizes = dataclasses.replace(_sizes(config, data, origin.vlm), glimpse=glimpse)
 
     def decide(splits: Sequence[Split]) -> dict[str, Any]:
         robots = describe_robots(data.sources, [split.train for split in splits], config.observation, data.instruction)
         return {"sizes": dataclasses.asdict(sizes), "robots": list(map(dataclasses.asdict, robots))}
 
     inputs, seen = {"backbone": origin.fingerprint, "plans": data.fingerprints(config)}, data.seen(origin.seen)
+    inputs |= {"foresight": origin.foresight} if origin.foresight else {}
     if before and [one["content"] for one in before.record["inputs"]["data"].values()] == data.contents:
         origins.require_unseen(origin, before, data)
     spans, split = [Span("executor", 0, config.steps)], functools.partial(data.splits, config)
@@ -121,10 +129,9 @@ def _stage(run: Run, config: ExecutorConfig, data: Data, reader: Reader, parent:
     splits, (robots, scales) = run.splits(), zip(*stored_robots(run.record, run.path), strict=True)
     sizes, vlm = validate(Sizes, run.record["sizes"]), reader.vlm
     steps = [Steps(data, n, *own, sizes, reader) for n, own in enumerate(zip(splits, robots, strict=True))]
-    columns = [
-        own.states(Parts(own.source, split.train, config.every)) if config.is_frozen else None
-        for own, split in zip(steps, splits, strict=True)
-    ]
+    dealt = [Parts(own.source, split.train, config.every) for own, split in zip(steps, splits, strict=True)]
+    columns = [own.states(parts) if config.is_frozen else None for own, parts in zip(steps, dealt, strict=True)]
+    glimpses = _glimpses(run, steps, dealt, reader)
     chunks, pools = (
         Chunks(data.sources, scales, config.horizon),
         clip_pools(data.sources, [one.train for one in splits]),
@@ -133,7 +140,10 @@ def _stage(run: Run, config: ExecutorConfig, data: Data, reader: Reader, parent:
     def at(picks: Picks) -> Batch:
         picks = picks.take(np.argsort(picks.source, kind="stable"))
         picks = picks._replace(start=picks.start - picks.start % config.every)
-        parts = [steps[n].batch(picks.take(picks.source == n), columns[n]) for n in np.unique(picks.source).tolist()]
+        parts = [
+            steps[n].batch(picks.take(picks.source == n), columns[n], None, glimpses[n])
+            for n in np.unique(picks.source).tolist()
+        ]
         batch = jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts) if parts[1:] else parts[0]
         return batch | dict(zip(("actions", "action_mask"), chunks(picks), strict=True))
 
@@ -157,3 +167,14 @@ def _stage(run: Run, config: ExecutorConfig, data: Data, reader: Reader, parent:
         is_remote(column.folder) if column else own.pixels.is_remote for column, own in zip(columns, steps, strict=True)
     )
     return Stage(run.spans[0], model.outline(), batch, prepare, remote)
+
+
+def _glimpses(run: Run, steps: Sequence[Steps], dealt: Sequence[Parts], reader: Reader) -> list[Column | None]:
+    """Steered by the planner even in training, so that the executor learns how far to trust them."""
+    if not (foresight := kept_foresight(run, reader.config)):
+        return [None] * len(steps)
+    planning, is_steered = Planning(reader, kept_planner(run)), reader.config.foresight.reads_trace
+    return [
+        own.glimpses(parts, foresight, *(own.planned(parts, planning, planning.name) if is_steered else ()))
+        for own, parts in zip(steps, dealt, strict=True)
+    ]

@@ -45,6 +45,21 @@ class AnnotationConfig:
 
 
 @dataclasses.dataclass(frozen=True)
+class AnnotatedConfig(TrainConfig):
+    """Of a model that trains on episodes, and may use their annotations."""
+
+    annotations: AnnotationConfig = AnnotationConfig()
+
+    @property
+    def needs_annotations(self) -> bool:
+        return False
+
+    @property
+    def reads_annotations(self) -> bool:
+        return self.needs_annotations
+
+
+@dataclasses.dataclass(frozen=True)
 class VlmConfig:
     model: str = bounded("Qwen/Qwen2.5-VL-3B-Instruct", min_length=1)
     tuning: Literal["frozen", "lora", "full"] = "full"

@@ -19,6 +19,7 @@ from visuomotor.files import digest, mirrored, read_json, staged, write_json
 from visuomotor.storage import any_path, copy_files, is_remote, list_folder
 
 RANDOM = "random"  # In place of a model's name: a tiny untrained one that needs no download.
+WAN_MODELS = r"Wan-AI/Wan2\.1-T2V-(1\.3|14)B-Diffusers"  # Whose shapes are known without a download.
 MISMATCH = "The weights in {} do not match its config.json"
 
 Take = Callable[..., np.ndarray]  # A tensor, by its name and its expected shape.
@@ -46,6 +47,15 @@ def find_model(name: str, *extras: str) -> Path:
         ) from error
 
 
+def find_part(name: str, part: str, *extras: str) -> Path:
+    """A model, or the subfolder `part` of a diffusers pipeline."""
+    return part_of(find_model(name, f"{part}/config.json", *extras), part)
+
+
+def part_of(folder: Path, part: str) -> Path:
+    return folder / part if (folder / part).is_dir() else folder
+
+
 def model_files(folder: Path) -> list[Path]:
     weights = [folder / name for name in list_folder(folder)[0] if name.endswith(".safetensors")]
     if not weights or not (folder / "config.json").exists():
@@ -57,8 +67,9 @@ def read_shape(folder: Path, family: str, model_types: Sequence[str], shape: Cal
     """What `shape` makes of a model's config.json."""
     if not (path := folder / "config.json").exists():
         raise UserError(f"{folder} needs a config.json and a .safetensors file.")
-    if (config := read_json(path)).get("model_type") not in model_types:
-        raise UserError(f"{path} describes a '{config.get('model_type')}' model. Give a {family} model.")
+    config = read_json(path)
+    if (kind := config.get("model_type", config.get("_class_name"))) not in model_types:
+        raise UserError(f"{path} describes a '{kind}' model. Give a {family} model.")
     try:
         return shape(config)
     except (KeyError, TypeError) as error:

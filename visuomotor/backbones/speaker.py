@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
@@ -17,7 +16,7 @@ from visuomotor.nn.layers import TRANSPOSED
 from visuomotor.nn.placement import platform
 from visuomotor.nn.precision import resolve_dtype
 from visuomotor.train.compilation import use_compilation_cache
-from visuomotor.train.mesh import local_mesh, placed, shard_state
+from visuomotor.train.mesh import for_inference
 
 ROWS = 32  # Of a batch, at the most.
 _TOKENS = 16_384  # Of a batch's prompts and patches, unless one row has more.
@@ -49,12 +48,7 @@ class Speaker:
     def __init__(self, vlm: Pretrained, image_size: int = 0, dtype: str = "auto") -> None:
         use_compilation_cache()
         self.chat, self.model = Chat(vlm, image_size), Vlm(vlm.shape, dtype := resolve_dtype(dtype))
-
-        def kept(path: Any, leaf: Any) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct(leaf.shape, dtype if path[-1].key in ("kernel", "words") else np.float32)
-
-        targets = shard_state(jax.tree.map_with_path(kept, weights := vlm.weights()), local_mesh())
-        leaves = flatten_dict(jax.tree.map(placed, weights, targets))
+        leaves = flatten_dict(for_inference(vlm.weights(), dtype))
         for path in list(leaves) if platform() == "cpu" and dtype == "float32" else ():
             if path[0] in ("decoder", "unembed") and path[-1] == "kernel":
                 leaves[*path[:-1], TRANSPOSED] = leaves.pop(path).T

@@ -1,4 +1,4 @@
-"""T5's encoder (Raffel et al. 2020)."""
+"""The encoder of T5 (Raffel et al. 2020) and of umT5 (Chung et al. 2023)."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import flax.linen as nn
 import numpy as np
 
 from visuomotor.nn.attention import masking
-from visuomotor.nn.transformer import BlockShape, Transformer
+from visuomotor.nn.transformer import Block, BlockShape, Setting
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float, Int
@@ -23,6 +23,7 @@ class T5Shape:
     block: BlockShape
     buckets: int = 32
     max_distance: int = 128
+    shares_offsets: bool = True  # In umT5 each layer has its own.
 
 
 class T5Encoder(nn.Module):
@@ -35,10 +36,13 @@ class T5Encoder(nn.Module):
     ) -> Float[Array, "batch tokens width"]:
         shape, init = self.shape, nn.initializers.normal(1.0)
         x = self.param("words", init, (shape.vocabulary, shape.width))[tokens]
-        by_offset = self.param("offsets", init, (shape.buckets, shape.block.heads))
-        bias = by_offset.T[None, :, offset_buckets(tokens.shape[1], shape.buckets, shape.max_distance)]
-        encoder = Transformer(shape.layers, shape.block, self.dtype, name="encoder")
-        return encoder(x, slice(None), bias + masking(mask)[:, None, None])
+        tables = 1 if shape.shares_offsets else shape.layers
+        by_offset = self.param("offsets", init, (tables, shape.buckets, shape.block.heads))
+        buckets = offset_buckets(tokens.shape[1], shape.buckets, shape.max_distance)
+        for layer in range(shape.layers):
+            bias = by_offset[layer % tables].T[None, :, buckets] + masking(mask)[:, None, None]
+            x = Block(shape.block, self.dtype, name=f"block_{layer}")(x, slice(None), Setting(bias), None)[0]
+        return shape.block.norm("norm")(x)
 
 
 def offset_buckets(tokens: int, buckets: int, max_distance: int) -> Int[np.ndarray, "queries keys"]:

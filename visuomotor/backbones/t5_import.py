@@ -1,8 +1,11 @@
 """The weights of T5's encoder, from the layout that transformers publishes."""
 
 import functools
+import re
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from visuomotor.backbones import hub, vocabulary
 from visuomotor.backbones.hub import Params
@@ -24,9 +27,10 @@ _RANDOM_CONFIG = {
 
 
 def find_t5(name: str) -> Path:
-    """The folder of a hub name, a local folder, or `random`: a tiny untrained model that reads bytes."""
+    """A T5 or a diffusers pipeline with one, by folder or hub name; or `random`, which is tiny and reads bytes."""
     if name != hub.RANDOM:
-        return vocabulary.find_with_vocabulary(name)
+        folder = hub.find_model(name, "text_encoder/config.json", f"*{vocabulary.VOCABULARY}")
+        return folder if weights_of(folder) != folder else vocabulary.find_with_vocabulary(name)
     if not hub.has_model(folder := local_cache() / "random-t5-v1"):
         vocabulary.write_byte_vocabulary(folder)
         hub.write_random(folder, _RANDOM_CONFIG, functools.partial(_convert, _shape(_RANDOM_CONFIG)))
@@ -35,18 +39,26 @@ def find_t5(name: str) -> Path:
 
 def t5_width(name: str) -> int:
     """The presets' models are known without a download."""
-    return _WIDTHS.get(name) or _read_shape(find_t5(name)).width
+    return 4096 if re.fullmatch(hub.WAN_MODELS, name) else _WIDTHS.get(name) or _read_shape(find_t5(name)).width
+
+
+def weights_of(folder: Path) -> Path:
+    return hub.part_of(folder, "text_encoder")
+
+
+def vocabulary_of(folder: Path) -> Path:
+    return hub.part_of(folder, "tokenizer")
 
 
 def load_t5(folder: Path) -> tuple[T5Shape, Params]:
     shape = _read_shape(folder)
-    with hub.open_tensors(folder) as tensors:
+    with hub.open_tensors(hub.local_model(weights_of(folder))) as tensors:
         tensors.drop("decoder.", "lm_head.", "encoder.embed_tokens.")  # The last is a copy of `shared`.
         return shape, _convert(shape, tensors.take)
 
 
 def _read_shape(folder: Path) -> T5Shape:
-    return hub.read_shape(folder, "T5", ("t5",), _shape)
+    return hub.read_shape(weights_of(folder), "T5", ("t5", "umt5"), _shape)
 
 
 def _shape(config: dict[str, Any]) -> T5Shape:
@@ -61,7 +73,8 @@ def _shape(config: dict[str, Any]) -> T5Shape:
         bias=False,
     )
     offsets = config.get("relative_attention_num_buckets", 32), config.get("relative_attention_max_distance", 128)
-    return T5Shape(config["vocab_size"], config["d_model"], config["num_layers"], block, *offsets)
+    sizes = config["vocab_size"], config["d_model"], config["num_layers"]
+    return T5Shape(*sizes, block, *offsets, shares_offsets=config["model_type"] == "t5")
 
 
 def _convert(shape: T5Shape, take: hub.Take) -> Params:
@@ -85,10 +98,11 @@ def _convert(shape: T5Shape, take: hub.Take) -> Params:
             "down": dense(f"{mlp}.wo", hidden, width),
         }
 
-    offsets = "encoder.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
+    offsets = "encoder.block.{}.layer.0.SelfAttention.relative_attention_bias.weight"
+    layers = range(1 if shape.shares_offsets else shape.layers)
     return {
         "words": take("shared.weight", shape.vocabulary, width),
-        "offsets": take(offsets, shape.buckets, shape.block.heads),
-        "encoder": {f"block_{i}": block(f"encoder.block.{i}.layer") for i in range(shape.layers)}
-        | {"norm": norm("encoder.final_layer_norm")},
+        "offsets": np.stack([take(offsets.format(i), shape.buckets, shape.block.heads) for i in layers]),
+        **{f"block_{i}": block(f"encoder.block.{i}.layer") for i in range(shape.layers)},
+        "norm": norm("encoder.final_layer_norm"),
     }

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Bool, Float16
 
 from visuomotor.backbones.t5 import T5Encoder
-from visuomotor.backbones.t5_import import load_t5
+from visuomotor.backbones.t5_import import load_t5, vocabulary_of
 from visuomotor.backbones.vocabulary import read_vocabulary
 from visuomotor.nn.precision import resolve_dtype
 
@@ -29,7 +29,7 @@ class TextEncoder:
         model = T5Encoder(shape, resolve_dtype(dtype))
         self.width, self._params = shape.width, jax.device_put(params, jax.local_devices()[0])
         self._encode = jax.jit(lambda params, *text: model.bind({"params": params})(*text).astype("float16"))
-        self._vocabulary = read_vocabulary(folder)
+        self._vocabulary = read_vocabulary(vocabulary_of(folder))
         self._vocabulary.enable_truncation(tokens)
         self._vocabulary.enable_padding(length=tokens)
         self._known: cachetools.LRUCache = cachetools.LRUCache(_CACHE_BYTES // (2 * tokens * shape.width))

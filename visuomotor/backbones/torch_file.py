@@ -84,6 +84,18 @@ def open_state_dict(path: Path) -> Iterator[dict[str, Callable[[], np.ndarray]]]
         yield {str(key): functools.partial(read, value) for key, value in entries if isinstance(value, _Stored)}
 
 
+def read_legacy(path: Path) -> dict[str, np.ndarray]:
+    """A small dict of float32 tensors, as PyTorch wrote it before 1.6: five pickles, then each storage."""
+    with _explained(path):
+        stream, pickled, storages = io.BytesIO(data := path.read_bytes()), [], {}
+        for _ in range(5):
+            check_slots(data[stream.tell() :])
+            pickled.append(_Unpickler(stream).load())
+        for key in pickled[4]:
+            storages[key] = np.frombuffer(stream.read(4 * int.from_bytes(stream.read(8), "little")), "<f4")
+        return {name: storages[one.key][one.offset :].reshape(one.shape) for name, one in pickled[3].items()}
+
+
 def read_array(path: Path) -> np.ndarray:
     """A NumPy array of numbers that was saved by itself."""
     with path.open("rb") as file, _explained(path):

@@ -13,7 +13,7 @@ import numpy as np
 
 from visuomotor.config import ComputeConfig
 from visuomotor.nn.attention import masking
-from visuomotor.nn.layers import Dense
+from visuomotor.nn.layers import Dense, in_patches
 from visuomotor.nn.transformer import BlockShape, Setting, Transformer
 
 if TYPE_CHECKING:
@@ -73,8 +73,7 @@ class VisionTower(nn.Module):
         chex.assert_shape(pixels, (None, None, None, 3))
         shape, patch, batch = self.shape, self.shape.patch, len(pixels)
         rows, columns = pixels.shape[1] // patch, pixels.shape[2] // patch
-        patches = pixels[:, : rows * patch, : columns * patch].reshape(batch, rows, patch, columns, patch * 3)
-        patches = patches.swapaxes(2, 3).reshape(batch, rows * columns, -1)
+        patches = in_patches(pixels[:, : rows * patch, : columns * patch], patch).reshape(batch, rows * columns, -1)
         if not shape.positions:
             x = Dense(shape.width, self.dtype, use_bias=False, name="patches")(jnp.tile(patches, shape.repeats))
             return self._rotary(x, rows, columns, extents)

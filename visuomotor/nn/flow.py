@@ -23,6 +23,11 @@ def draw_times(key: PRNGKeyArray, batch: int) -> Times:
     return 0.001 + 0.999 * jax.random.uniform(key, (batch,)) ** (1 / 1.5)
 
 
+def shifted(times: Times, shift: float) -> Times:
+    """Towards the noise, whose ratio to the data grows by that factor (Esser et al. 2024)."""
+    return shift * times / (1 + (shift - 1) * times)
+
+
 def embed_times(times: Times, width: int) -> Float[Array, "batch width"]:
     return sinusoids(2 * jnp.pi * times[:, None] / jnp.geomspace(0.004, 4, width // 2))
 
@@ -32,7 +37,12 @@ def advanced(values: Tree, velocity: Tree, times: Times) -> Tree:
     return jax.tree.map(lambda x, v: x + times.reshape(-1, *[1] * (x.ndim - 1)) * v, values, velocity)
 
 
-def integrate(velocity: Callable[[Tree, Times], Tree], noise: Tree, steps: int) -> Tree:
+def integrate(velocity: Callable[[Tree, Times], Tree], noise: Tree, steps: int, shift: float = 1.0) -> Tree:
     """Euler steps from the noise to the data."""
     ones = jnp.ones(len(jax.tree.leaves(noise)[0]))
-    return jax.lax.fori_loop(0, steps, lambda n, x: advanced(x, velocity(x, ones - n / steps), -ones / steps), noise)
+
+    def step(number: Array, x: Tree) -> Tree:
+        now, after = (shifted(ones - (number + ahead) / steps, shift) for ahead in (0, 1))
+        return advanced(x, velocity(x, now), after - now)
+
+    return jax.lax.fori_loop(0, steps, step, noise)

@@ -49,6 +49,17 @@ def sinusoids(angles: Float[Array, "... half"]) -> Float[Array, "... 2*half"]:
     return jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], axis=-1)
 
 
+def in_patches(x: Float[Array, "... height width channels"], side: int) -> Float[Array, "... rows columns values"]:
+    *lead, height, width, channels = x.shape
+    x = x.reshape(*lead, height // side, side, width // side, side * channels).swapaxes(-3, -2)
+    return x.reshape(*lead, height // side, width // side, -1)
+
+
+def from_patches(x: Float[Array, "... rows columns values"], side: int) -> Float[Array, "... height width channels"]:
+    *lead, rows, columns, _ = x.shape
+    return x.reshape(*lead, rows, columns, side, -1).swapaxes(-3, -2).reshape(*lead, rows * side, columns * side, -1)
+
+
 def rotated(
     x: Float[Array, "batch tokens heads dim"],
     positions: Int[Array, "#batch tokens *axes"],

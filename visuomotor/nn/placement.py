@@ -34,11 +34,12 @@ def targeting(name: str) -> Iterator[None]:
 
 def spec_of(shape: tuple[int, ...], *axes: tuple[str, ...] | None) -> PartitionSpec:
     """Each leading dimension over its mesh axes, where it divides evenly."""
-    sizes = jax.sharding.get_abstract_mesh().shape
     pairs = zip(shape, axes, strict=False)
-    return PartitionSpec(
-        *(names if names and size % math.prod(map(sizes.get, names)) == 0 else None for size, names in pairs)
-    )
+    return PartitionSpec(*(names if names and divides(size, names) else None for size, names in pairs))
+
+
+def divides(size: int, axes: tuple[str, ...]) -> bool:
+    return size % math.prod(jax.sharding.get_abstract_mesh().shape.get(name, 1) for name in axes) == 0
 
 
 def is_split() -> bool:

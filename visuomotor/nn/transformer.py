@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from visuomotor.config import ComputeConfig
 from visuomotor.nn.attention import attend, in_windows, masking
 from visuomotor.nn.layers import ACTIVATIONS, Dense, layer_norm, rotated
-from visuomotor.nn.placement import BATCH, TENSOR, platform, split
+from visuomotor.nn.placement import BATCH, TENSOR, divides, platform, split
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float, Int
@@ -45,6 +45,9 @@ class BlockShape:
     bias: bool = True  # In the other dense layers.
     # With several, consecutive rows of the batch are a clip's frames, and a token also attends to its earlier selves.
     frames: int = 1
+    qk_norm: bool = False  # Over all heads together.
+    tabled: bool = False  # The `condition` is each norm's modulation already, to which a layer adds its own table.
+    long: bool = False  # The mesh's `tensor` axis splits the tokens, and within attention the heads.
 
     def norm(self, name: str) -> nn.Module:
         return nn.RMSNorm(self.epsilon, jnp.float32, name=name) if self.rms_norm else layer_norm(name, self.epsilon)
@@ -60,6 +63,7 @@ class Setting(NamedTuple):
     slot: Int[Array, ""] | None = (
         None  # Where among the `earlier` keys these tokens' own are written, if not after them.
     )
+    context: Float[Array, "batch context width"] | None = None  # Attended to after the tokens themselves.
 
 
 class Memory(NamedTuple):
@@ -84,6 +88,16 @@ def _normed(shape: BlockShape, name: str, x: Tokens, condition: Array | None) ->
     return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + shape.epsilon) * (1 + scale) + shift, gate
 
 
+def modulated(x: Tokens, shift: Array, scale: Array, epsilon: float) -> Tokens:
+    """A layer norm whose shift and scale are each row's own."""
+    x -= x.mean(-1, keepdims=True)
+    return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + epsilon) * (1 + scale[:, None]) + shift[:, None]
+
+
+def _open_gates(key: Array, shape: tuple[int, ...]) -> Array:
+    return jnp.zeros(shape).at[:, 2::3].set(1)
+
+
 def as_kept(x: Keys) -> Float[Array, "... tokens dim"]:
     """A cache's own layout, in which XLA never copies it: by heads, which on a CPU share an axis with the batch."""
     x = x.swapaxes(1, 2)
@@ -106,27 +120,38 @@ class Block(nn.Module):
     @nn.compact
     def __call__(self, x: Tokens, outputs: slice, setting: Setting, earlier: Memory | None) -> tuple[Outputs, Memory]:
         """Every token is attended to, after any `earlier` ones, but only those in `outputs` are computed."""
-        shape, width, x = self.shape, x.shape[-1], split(x, BATCH)
-        bias, positions, condition, windows, slot = setting
+        shape, width, (bias, positions, condition, windows, slot, context) = self.shape, x.shape[-1], setting
+        x = split(x, BATCH, by_tokens := TENSOR if shape.long else None)
+        table = self.param("table", _open_gates, (1, 6, width)) if shape.tabled else None
+
+        def normed(name: str, number: int, x: Tokens) -> tuple[Tokens, Array | float]:
+            if table is None or condition is None:
+                return _normed(shape, name, x, condition)
+            shift, scale, gate = (table + condition.reshape(-1, 6, width)).swapaxes(0, 1)[3 * number :][:3]
+            return modulated(x, shift, scale, shape.epsilon), gate[:, None]
 
         def dense(name: str, features: int, inputs: Array, use_bias: bool = shape.bias) -> Array:
             return Dense(features, self.dtype, use_bias=use_bias, name=name)(inputs)
 
         def heads(name: str, inputs: Array, count: int = shape.key_heads or shape.heads) -> Array:
             y = dense(name, count * (shape.head_dim or width // shape.heads), inputs, shape.qkv_bias)
-            return split(y.reshape(*inputs.shape[:2], count, -1), BATCH, None, TENSOR)
+            if shape.qk_norm and not name.endswith("value"):
+                y = nn.RMSNorm(shape.epsilon, jnp.float32, name=f"{name}_norm")(y)
+            y = y.reshape(*inputs.shape[:2], count, -1)
+            return split(y, BATCH, *((None, TENSOR) if divides(count, TENSOR) else (by_tokens,)))
 
         def mixed(name: str, query: Array, memory: Memory, bias: Bias | None) -> Array:
             attention = functools.partial(attend, dtype=self.dtype, kernel=self.attention)
             y = (attention if windows is None else functools.partial(in_windows, attention, windows))(
                 query, *memory, bias=bias
             )
-            return dense(name, width, y.reshape(*query.shape[:2], -1))
+            y = y.reshape(*query.shape[:2], -1)
+            return dense(name, width, split(y, BATCH, TENSOR) if shape.long else y)
 
         def scaled(name: str, update: Array) -> Array:
             return update * self.param(name, nn.initializers.ones, (width,)) if shape.layer_scale else update
 
-        (y, gate), x = _normed(shape, "attention_norm", x, condition), x[:, outputs]
+        (y, gate), x = normed("attention_norm", 0, x), x[:, outputs]
         query, key = heads("query", y[:, outputs], shape.heads), heads("key", y)
         if shape.rotary_base and positions is not None:
             rotary = shape.rotary_base, shape.rotary_sections, shape.rotary_axial
@@ -145,8 +170,12 @@ class Block(nn.Module):
             query, memory = heads("time_query", y, shape.heads), Memory(heads("time_key", y), heads("time_value", y))
             x += _regrouped(mixed("time_out", query, memory, causal), x.shape[1])
 
-        (y, gate), activation = _normed(shape, "mlp_norm", x, condition), ACTIVATIONS[shape.activation]
-        hidden = split(dense("up", shape.mlp_width, y), BATCH, None, TENSOR)
+        if context is not None:
+            query = heads("cross_query", shape.norm("cross_norm")(x), shape.heads)
+            x += mixed("cross_out", query, Memory(heads("cross_key", context), heads("cross_value", context)), None)
+
+        (y, gate), activation = normed("mlp_norm", 1, x), ACTIVATIONS[shape.activation]
+        hidden = split(dense("up", shape.mlp_width, y), BATCH, by_tokens, None if shape.long else TENSOR)
         hidden = activation(dense("gate", shape.mlp_width, y)) * hidden if shape.gated else activation(hidden)
         return x + gate * scaled("mlp_scale", dense("down", width, hidden)), own
 

@@ -108,3 +108,4 @@ class Sizes:
     label: tuple[int, ...] = ()
     entries: int = 0  # Of the labels' codebook.
     decoder: int = 0  # The width of a network that turns them into actions.
+    glimpse: tuple[int, ...] = ()  # Of what an executor is shown of the future.

@@ -15,7 +15,7 @@ from visuomotor.hardware import chip_of
 from visuomotor.nn.precision import matmul
 
 # XLA fuses other operations into these, so only their operands and results take memory.
-_UNFUSED = ("dot_general", "scan", "while", "cond", "pallas_call", "shard_map")
+_UNFUSED = ("dot_general", "conv_general_dilated", "scan", "while", "cond", "pallas_call", "shard_map")
 
 
 def needed(closed: Any) -> Any:
@@ -29,7 +29,7 @@ def _inner(equation: Any) -> Iterator[Any]:
 
 
 def product_flops(jaxpr: Any, repeated: bool = False) -> float:
-    """FLOPs of the matrix products outside fused kernels. Rematerialised ones count only with `repeated`."""
+    """FLOPs of the products and convolutions outside fused kernels. Rematerialised ones count only with `repeated`."""
     total = 0.0
     for equation in jaxpr.eqns:
         if not repeated and "rematted_computation" in str(equation.source_info.name_stack):
@@ -38,6 +38,9 @@ def product_flops(jaxpr: Any, repeated: bool = False) -> float:
             (contracted, _), _ = equation.params["dimension_numbers"]
             depth = math.prod(equation.invars[0].aval.shape[axis] for axis in contracted)
             total += 2 * depth * equation.outvars[0].aval.size
+        elif equation.primitive.name == "conv_general_dilated":
+            kernel, features = equation.invars[1].aval, equation.params["dimension_numbers"].rhs_spec[0]
+            total += 2 * kernel.size / kernel.shape[features] * equation.outvars[0].aval.size
         elif equation.primitive.name != "pallas_call":
             turns = equation.params["length"] if equation.primitive.name == "scan" else 1
             total += turns * sum(product_flops(inner, repeated) for inner in _inner(equation))

@@ -93,6 +93,15 @@ def placed(leaf: Any, target: jax.ShapeDtypeStruct) -> jax.Array:
     )
 
 
+def for_inference(weights: Any, dtype: str) -> Any:
+    """Split over this host's devices, with kernels and words in the dtype of their products."""
+
+    def kept(path: Any, leaf: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(leaf.shape, dtype if path[-1].key in ("kernel", "words") else np.float32)
+
+    return jax.tree.map(placed, weights, shard_state(jax.tree.map_with_path(kept, weights), local_mesh()))
+
+
 def shard_state(shapes: Any, mesh: AnyMesh) -> Any:
     """The same shapes with shardings. `fsdp` splits each large array along its longest axis that allows it."""
 

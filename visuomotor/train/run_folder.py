@@ -109,7 +109,7 @@ def find_trained(name: PathLike) -> Path:
             raise UserError(f"{path} is a file. Give a run folder; `visuomotor import` converts another's checkpoint.")
         # A mistyped path is not sent to the hub: only OWNER/NAME is, where no folder OWNER lies here.
         if isinstance(name, str) and hub.is_hub_name(name) and not path.parent.exists():
-            return hub.find_model(name, "*/config.json")
+            return hub.find_model(name, "*/config.json", "*/tokenizer.json")
     raise UserError(f"{path} is not a run folder: it has no run.json. Give a run, an exported model or a hub name.")
 
 

@@ -49,6 +49,14 @@ class Weighing(Protocol):
     def weighed(self, batch: Tree) -> Tree: ...
 
 
+@runtime_checkable
+class Averaging(Protocol):
+    """A task whose state follows its weights."""
+
+    def averaged(self, state: Tree, params: Tree, step: Int[Array, ""]) -> Tree:
+        """The state after that step, counted from 0, has made `params`."""
+
+
 class TrainState(NamedTuple):
     step: Int[Array, ""]  # Updates made in this stage.
     params: Tree
@@ -99,7 +107,9 @@ def make_step(task: Task, optimizer: optax.GradientTransformation, abstract: Tra
             )
         updates, moments = optimizer.update(grads, train.optimizer, train.params)
         metrics = {"loss": loss, **metrics, "grad_norm": optax.tree.norm(grads)}
-        return TrainState(train.step + 1, optax.apply_updates(train.params, updates), state, moments), metrics
+        params = optax.apply_updates(train.params, updates)
+        state = task.averaged(state, params, train.step) if isinstance(task, Averaging) else state
+        return TrainState(train.step + 1, params, state, moments), metrics
 
     return jax.jit(step, donate_argnums=0, out_shardings=(shardings_of(abstract), abstract.step.sharding))
 

@@ -1,4 +1,4 @@
-"""An executor's datasets, with their annotations where they have any."""
+"""The datasets of an executor or a world model, with their annotations where they have any."""
 
 import dataclasses
 import functools
@@ -11,8 +11,8 @@ import pyarrow as pa
 
 from robointer_jax.annotated import Annotated, Seen
 from robointer_jax.annotation import Annotation
-from robointer_jax.executor.config import ExecutorConfig
 from robointer_jax.formats.source import NoAnnotations
+from robointer_jax.planner.config import AnnotatedConfig
 from robointer_jax.plans import Plan
 from robointer_jax.tables import Table
 from visuomotor.data.clips import ClipSource
@@ -37,7 +37,13 @@ class Notes:
         self._rows = dict(zip(self.episodes.tolist(), range(len(self.episodes)), strict=True))
 
     def plan(self, episode: int, step: int) -> Plan:
-        return self.annotated.read(self.table.rows["annotation"][self._rows[episode]].as_py()).at(step)._asdict()
+        annotation = self.annotation(episode)
+        assert annotation
+        return annotation.at(step)._asdict()
+
+    def annotation(self, episode: int) -> Annotation | None:
+        row = self._rows.get(episode)
+        return None if row is None else self.annotated.read(self.table.rows["annotation"][row].as_py())
 
     def instruction(self, episode: int) -> str:
         return self.table.rows["instruction"][self._rows[episode]].as_py() if episode in self._rows else ""
@@ -68,9 +74,9 @@ class Data(NamedTuple):
     def contents(self) -> list[str]:
         return [one["content"] for one in identity(self.sources).values()]
 
-    def fingerprints(self, config: ExecutorConfig) -> list[str]:
-        """Of the true plans, if the form has any."""
-        return [notes.table.fingerprint for notes in self.notes if notes and config.has_plan]
+    def fingerprints(self, config: AnnotatedConfig) -> list[str]:
+        """Of the annotations, if they are read."""
+        return [notes.table.fingerprint for notes in self.notes if notes and config.reads_annotations]
 
     def seen(self, seen: Seen) -> np.ndarray:
         """The ids of the episodes that a model may have trained on."""
@@ -81,7 +87,7 @@ class Data(NamedTuple):
         notes = self.notes[source]
         return self.sources[source].dataset[episode].instruction or (notes.instruction(episode) if notes else "")
 
-    def splits(self, config: ExecutorConfig, seen: np.ndarray) -> list[Split]:
+    def splits(self, config: AnnotatedConfig, seen: np.ndarray) -> list[Split]:
         """Annotated episodes are split as a planner's are. None whose id is in `seen` is held out."""
         pairs, data = list(zip(self.sources, self.notes, strict=True)), config.data
         plain = [source for source, notes in pairs if not notes]
@@ -89,37 +95,40 @@ class Data(NamedTuple):
         return [_by_trajectory(source, notes, config, seen) if notes else next(usual) for source, notes in pairs]
 
 
-def _by_trajectory(source: ClipSource, notes: Notes, config: ExecutorConfig, seen: np.ndarray) -> Split:
+def _by_trajectory(source: ClipSource, notes: Notes, config: AnnotatedConfig, seen: np.ndarray) -> Split:
     """A form with a plan has no use for episodes without annotations."""
     ids, places = source.dataset.ids, notes.table.rows["place"].to_numpy()
-    own = np.where(source.dataset.reserved, -1, ids / 2.0**64) + (np.nan if config.has_plan else 0)
+    own = np.where(source.dataset.reserved, -1, ids / 2.0**64) + (np.nan if config.needs_annotations else 0)
     own[notes.episodes], own[source.clip_counts == 0] = places, np.nan
+    own = np.where(own < 0, own, (own - config.data.fold * config.data.held_out_fraction) % 1)
     train, held_out = (np.flatnonzero(side(own, config.data.held_out_fraction)) for side in (np.greater_equal, np.less))
     if not len(train):
         raise UserError(f"No annotated episode of {notes.annotated.annotations.path} is left to train on.")
     return Split(train, held_out[~np.isin(ids[held_out], np.union1d(seen, ids[train]))])
 
 
-def open_data(paths: Paths, config: ExecutorConfig, recorded: Mapping[str, Any] | None = None) -> Data:
+def open_data(
+    paths: Paths, config: AnnotatedConfig, recorded: Mapping[str, Any] | None = None, frames: int = 1
+) -> Data:
     """A path is a dataset, or annotations that name one. A run that resumes gives its `recorded` identity."""
-    return _opened(paths, config, lambda places: open_sources(places, config.data, 1, config.workers, recorded))
+    return _opened(paths, config, lambda places: open_sources(places, config.data, frames, config.workers, recorded))
 
 
-def reopen_data(run: Run, config: ExecutorConfig, paths: Paths | None) -> Data:
+def reopen_data(run: Run, config: AnnotatedConfig, paths: Paths | None, frames: int = 1) -> Data:
     paths = paths or [one["path"] for one in run.record["data"]]
-    data = _opened(paths, config, functools.partial(sources_of, run, config.data, 1))
+    data = _opened(paths, config, functools.partial(sources_of, run, config.data, frames))
     if data.fingerprints(config) != run.record["inputs"]["plans"]:
         raise UserError(f"The annotations have changed since {run.path} was trained. Give the old ones with --data.")
     return data
 
 
-def _opened(paths: Paths, config: ExecutorConfig, open_datasets: Callable[[Paths], Sequence[ClipSource]]) -> Data:
+def _opened(paths: Paths, config: AnnotatedConfig, open_datasets: Callable[[Paths], Sequence[ClipSource]]) -> Data:
     found, places = dict[str, Notes](), []
     for path in listed(paths):
         try:
             annotated = Annotated(path, config.annotations, config.data)
         except NoAnnotations:
-            if config.has_plan:
+            if config.needs_annotations:
                 raise
             places.append(path)
         else:
@@ -133,4 +142,5 @@ def _opened(paths: Paths, config: ExecutorConfig, open_datasets: Callable[[Paths
 def _through_its_camera(source: ClipSource, notes: Notes | None) -> ClipSource:
     record = source.dataset.record
     record = dataclasses.replace(record, camera=notes.annotated.camera, other_camera=None) if notes else record
-    return dataclasses.replace(source, stride=1, dataset=dataclasses.replace(source.dataset, record=record))
+    stride = source.stride if source.frames > 1 else 1
+    return dataclasses.replace(source, stride=stride, dataset=dataclasses.replace(source.dataset, record=record))

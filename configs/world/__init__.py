@@ -1,0 +1,1 @@
+"""RoboInter-World: video models that traces steer."""

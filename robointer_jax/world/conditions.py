@@ -1,0 +1,98 @@
+"""The inputs that RoboInter-World adds to Wan. Each ends in zeros, so that a new model is Wan exactly."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from visuomotor.backbones.vae import VaeShape
+from visuomotor.backbones.wan import PATCH
+from visuomotor.nn.layers import Dense, in_patches, sinusoids
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Bool, Float
+
+    from visuomotor.backbones.vae import Video
+
+_MOST_HIDDEN = 512
+_RATES = np.pi / 2 ** np.arange(1.0, 9)  # Radians a token.
+
+
+class Given(NamedTuple):
+    """Which rows have each condition."""
+
+    history: Bool[Array, " batch"]
+    text: Bool[Array, " batch"]
+    actions: Bool[Array, " batch"]
+    control: Bool[Array, " batch"]
+
+
+class Embedded(NamedTuple):
+    """Wan's inputs besides the future's latents and the time. They hold for every step of a sampler."""
+
+    history: Video
+    text: Float[Array, "batch context text_width"]
+    to_tokens: Float[Array, "batch frames rows columns width"]
+    to_context: Float[Array, "batch context width"]
+
+
+def _only(rows: Bool[Array, " batch"], x: Array) -> Array:
+    return jnp.where(rows.reshape(-1, *[1] * (x.ndim - 1)), x, 0).astype(jnp.float32)
+
+
+class Conditions(nn.Module):
+    width: int
+    context: int  # Wan pads its text with zeros to this length, and attends to the padding.
+    vae: VaeShape
+    dtype: str
+
+    @nn.compact
+    def __call__(
+        self,
+        history: Video,
+        text: Float[Array, "batch tokens text_width"],
+        actions: Float[Array, "batch future values"],
+        control: Array | None,
+        given: Given,
+    ) -> Embedded:
+        """`control` is the window's control video, as uint8 frames or as latents."""
+        (batch, past, height, width, _), future = history.shape, actions.shape[1]
+        history, frames = _only(given.history, history), np.arange(past + future)
+
+        def last(name: str, x: Array) -> Array:
+            return Dense(self.width, self.dtype, nn.initializers.zeros, use_bias=False, name=name)(x)
+
+        def hidden(name: str, x: Array) -> Array:
+            return jax.nn.gelu(Dense(min(self.width, _MOST_HIDDEN), self.dtype, name=name)(x))
+
+        # Joining inputs along channels is adding their products with the patch embedding's new rows.
+        mask = _only(
+            given.history, np.broadcast_to((frames < past)[:, None, None, None], (batch, len(frames), 1, 1, 1))
+        )
+        places = np.stack(np.meshgrid(frames - past, *(np.arange(x // PATCH) for x in (height, width)), indexing="ij"))
+        waves = sinusoids(jnp.asarray(np.moveaxis(places, 0, -1)[..., None] * _RATES)).reshape(*places.shape[1:], -1)
+        to_tokens = last("mask", mask) + last("places", waves)
+        if past:
+            to_tokens += last("present", in_patches(history[:, -1:], PATCH))
+        if control is not None and control.dtype == np.uint8:
+            pixels = jnp.pad(
+                in_patches(control, PATCH * self.vae.side), [(0, 0), (self.vae.pace - 1, 0), *[(0, 0)] * 3]
+            )
+            pixels = jnp.moveaxis(pixels.reshape(batch, len(frames), self.vae.pace, *pixels.shape[2:]), 2, -2)
+            drawn = hidden("drawing_first", pixels.reshape(*pixels.shape[:4], -1) / np.float32(64))  # Most are black.
+            to_tokens += _only(given.control, last("drawing_second", drawn))
+        elif control is not None:
+            to_tokens += _only(given.control, last("control", in_patches(control.astype(jnp.float32), PATCH)))
+
+        # Each future frame's actions, and their sum so far, are a token after the text and a part of that frame.
+        sums, when = actions.cumsum(1) / future**0.5, jnp.tile(waves[past:, 0, 0, : 2 * len(_RATES)], (batch, 1, 1))
+        moves = hidden("actions_first", jnp.concatenate([actions, sums, when], -1))
+        in_context, in_frames = (_only(given.actions, last(f"actions_{name}", moves)) for name in ("context", "frames"))
+        to_tokens += jnp.pad(in_frames, [(0, 0), (past, 0), (0, 0)])[:, :, None, None]
+        length = max(self.context, text.shape[1] + future)
+        text = jnp.pad(_only(given.text, text), [(0, 0), (0, length - text.shape[1]), (0, 0)])
+        return Embedded(history, text, to_tokens, jnp.pad(in_context, [(0, 0), (length - future, 0), (0, 0)]))

@@ -1,0 +1,186 @@
+"""From episodes, with or without annotations, to a trained and evaluated world model."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
+from ml_collections import ConfigDict
+
+from robointer_jax.control import Controls
+from robointer_jax.sources import Data, open_data
+from robointer_jax.world import stored, windows
+from robointer_jax.world.columns import ControlColumn, LatentColumn, text_column
+from robointer_jax.world.config import DropoutConfig, WorldConfig
+from robointer_jax.world.evaluation import evaluate_run
+from robointer_jax.world.model import Batch, WorldModel
+from robointer_jax.world.stored import TEXT, VAE
+from visuomotor import cluster, hosts
+from visuomotor.backbones import hub, t5_import, vae_import, wan_import
+from visuomotor.backbones.codec import Codec, require_multiple
+from visuomotor.backbones.vae import VaeShape
+from visuomotor.backbones.vocabulary import VOCABULARY
+from visuomotor.backbones.wan import PATCH
+from visuomotor.data.sampling import ClipSampler, clip_pools
+from visuomotor.data.sources import Paths
+from visuomotor.data.splits import Split
+from visuomotor.errors import UserError
+from visuomotor.files import digest
+from visuomotor.nn.precision import resolve_dtype
+from visuomotor.nn.trees import Params, replaced
+from visuomotor.policy.chunks import Chunks, action_width
+from visuomotor.policy.weights import require_fit
+from visuomotor.presets import read_settings
+from visuomotor.settings import differences, validate
+from visuomotor.storage import PathLike, any_path, is_remote
+from visuomotor.train.compilation import use_compilation_cache
+from visuomotor.train.mesh import make_mesh
+from visuomotor.train.outline import Outline
+from visuomotor.train.run_folder import Run, Span
+from visuomotor.train.start import checked_run, parent_run, writable_run
+from visuomotor.train.trainer import Rows, Stage, train_stages
+
+
+def train(config: ConfigDict | PathLike, data: Paths, workdir: PathLike) -> dict[str, Any]:
+    """Builds what is missing, trains, evaluates, and returns what eval.json holds. Called again, it resumes."""
+    settings, path = settings_of(config), any_path(workdir)
+    with cluster.together(path), trained(settings, data, path) as (run, opened):
+        return evaluate_run(run, opened)
+
+
+def settings_of(config: ConfigDict | PathLike) -> WorldConfig:
+    return validate(WorldConfig, read_settings(config))
+
+
+def outlines(config: WorldConfig) -> list[Outline]:
+    """For `visuomotor plan`, which has no data: a 7-d arm."""
+    return [_model(config, vae_import.known_shape(config.vae), t5_import.t5_width(config.text.model)).outline()]
+
+
+def _model(config: WorldConfig, vae: VaeShape, text_width: int) -> WorldModel:
+    side = PATCH * vae.side
+    require_multiple("image_size", config.image_size, side, side, f"the VAE and the patches take multiples of {side}")
+    return WorldModel(config, vae, text_width, 7)
+
+
+@contextlib.contextmanager
+def trained(config: WorldConfig, paths: Paths, path: Path) -> Iterator[tuple[Run, Data]]:
+    """The finished run, still locked, and its data."""
+    before = checked_run(path, config)
+    mesh = make_mesh(config.mesh, config.batch_size, config.compute.microbatches)
+    use_compilation_cache()
+    parent, (vae, text) = parent_run(config, before), _frozen(config, before)
+    model = _model(config, (codec := Codec(vae, config.dtype)).shape, t5_import.t5_width(str(text)))
+    words = (t5_import.vocabulary_of(text) / VOCABULARY).read_bytes()
+    inputs = {"vae": codec.fingerprint, "text": digest(hub.fingerprint(t5_import.weights_of(text)), words)}
+    start = _start(model, parent, inputs) if not (before and before.saved_steps()) else None
+    data = open_data(paths, config, before.record["inputs"]["data"] if before else None, model.frames)
+    model = dataclasses.replace(model, action_width=action_width(data.sources))
+
+    def decide(splits: Sequence[Split]) -> dict[str, Any]:
+        return {"widths": {"text_width": model.text_width, "action_width": model.action_width}}
+
+    spans, split = [Span("world", 0, config.steps)], functools.partial(data.splits, config)
+    inputs |= {"plans": data.fingerprints(config)}  # type: ignore[dict-item]
+    with writable_run(path, config, data.sources, spans, inputs, parent, (), decide, split, data.paths) as run:
+        hosts.first(functools.partial(stored.keep_frozen, vae, text, run.backbone))
+        if run.saved_steps().get(spans[0]) != config.steps:
+            train_stages(run, [_stage(run, model, data, start)], config, mesh)
+        yield run, data
+
+
+def _frozen(config: WorldConfig, before: Run | None) -> tuple[Path, Path]:
+    """The VAE's folder and the text encoder's. A run that resumes has its own copies, and needs no network."""
+    if before and hub.has_model(before.backbone / TEXT):
+        theirs = validate(WorldConfig, before.record["config"])
+        if (theirs.vae, theirs.text.model) == (config.vae, config.text.model):
+            return before.backbone / VAE, before.backbone / TEXT
+    return vae_import.find_vae(config.vae), t5_import.find_t5(config.text.model)
+
+
+def _start(model: WorldModel, parent: Run | None, inputs: dict[str, str]) -> Callable[[Params], Params] | None:
+    """Checks now that the first weights will fit, and gives a function that puts them among fresh ones."""
+    config = model.config
+    if parent:
+        world = stored.of_run(parent)
+        there, here = (
+            {"model": dataclasses.asdict(one.model), "vae": found["vae"], "text": found["text"]}
+            for one, found in ((world.model.config, parent.record["inputs"]), (config, inputs))
+        )
+        if changes := differences(there, here, ["model.pretrained", "model.context"]):
+            raise UserError(f"The weights of init_from, {parent.path}, do not fit this run. Match these:{changes}")
+        return lambda fresh: replaced(fresh, _inherited(parent, world.weights(), fresh))
+    if not config.model.pretrained:
+        return None
+    folder = wan_import.find_wan(config.model.pretrained)
+    if changes := differences(*map(dataclasses.asdict, (wan_import.read_shape(folder), model.shape))):
+        raise UserError(f"{config.model.pretrained} has another shape. Match it in model, vae and text.model:{changes}")
+    weights = {"wan": wan_import.open_wan(folder)}
+    return lambda fresh: replaced(fresh, weights)
+
+
+def _inherited(parent: Run, weights: Params, fresh: Params) -> Params:
+    """The layers of another robot's actions, or of another encoder of controls, start anew."""
+    theirs, ours = flatten_dict(weights), flatten_dict(fresh)
+    unfit = [path for path, leaf in ours.items() if path not in theirs or theirs[path].shape != leaf.shape]
+    anew = tuple(path[1].partition("_")[0] for path in unfit if path[0] == "conditions")
+    kept = {path: leaf for path, leaf in ours.items() if not (path[0] == "conditions" and path[1].startswith(anew))}
+    require_fit(parent, theirs, kept)
+    return unflatten_dict({path: theirs[path] for path in kept})
+
+
+def _stage(run: Run, model: WorldModel, data: Data, start: Callable[[Params], Params] | None) -> Stage:
+    config, episodes = model.config, [split.train for split in run.splits()]
+    codec, states = Codec(run.backbone / VAE, config.dtype), windows.text_states(config, run.backbone / TEXT)
+    recipe = {"text": run.record["inputs"]["text"], "compute": resolve_dtype(config.dtype)}
+    latents, texts, controls = [], [], []
+    for number, (source, own, notes) in enumerate(zip(data.sources, episodes, data.notes, strict=True)):
+        latents.append(LatentColumn(source, own, config.every, codec, config.image_size))
+        instruction, shape = functools.partial(data.instruction, number), (config.text.tokens, model.text_width)
+        texts.append(text_column(source, own, instruction, states, recipe, shape))
+        steered = notes and config.reads_annotations
+        controls.append(ControlColumn(source, own, notes, model.ahead * source.stride) if notes and steered else None)
+    chunks = Chunks(data.sources, run.action_ranges(), model.ahead * max(source.stride for source in data.sources))
+    sampler = ClipSampler(clip_pools(data.sources, episodes), run.block(data.sources), config.batch_size, config.seed)
+
+    def batch(n: int, rows: Rows) -> Batch:
+        picks, found = sampler(n).take(rows), dict[int, Any]()
+        for number in np.unique(picks.source).tolist():
+            source, chosen, column = data.sources[number], np.flatnonzero(picks.source == number), controls[number]
+            own = picks.take(chosen)._replace(start=picks.start[chosen] - picks.start[chosen] % config.every)
+            now = own._replace(start=own.start + source.span - model.ahead * source.stride)
+            actions = windows.recorded_actions(chunks, now, model.ahead * source.stride)
+            parts = latents[number](own), texts[number].at(own.episode, 0 * own.start), actions
+            for place, (latent, text, moves), marks in zip(
+                chosen, zip(*parts, strict=True), column(now) if column else [None] * len(chosen), strict=True
+            ):
+                seed = config.seed, n, int(rows[place])
+                marks = marks and _thinned_out(marks, config.dropout, np.random.default_rng([*seed, 1]))
+                found[place] = (
+                    latent,
+                    text,
+                    windows.Steering(source.stride, moves, marks, config.control.perturbation, seed),
+                )
+        latent, text, steerings = zip(*(found[place] for place in range(len(rows))), strict=True)
+        history, future = np.split(np.stack(latent), [config.history], axis=1)
+        return windows.conditions(model, history, np.stack(text), steerings) | {"future": future}
+
+    def prepare(params: Params, state: Params) -> tuple[Params, Params]:
+        if start:
+            params, state = start(params), state | {"average": start(state["average"])}
+        if model.encodes_controls:
+            state = state | {"vae": vae_import.load_vae(hub.local_model(run.backbone / VAE), encoder=True)}
+        return params, state
+
+    return Stage(run.spans[0], model.outline(), batch, prepare, is_remote(texts[0].folder))
+
+
+def _thinned_out(controls: Controls, dropout: DropoutConfig, rng: np.random.Generator) -> Controls:
+    """As a planner's are, which has no objects' points and may end early."""
+    points, path = controls
+    steps = rng.integers(1, len(path)) if rng.random() < dropout.ending else len(path)
+    return Controls(points[: steps * (rng.random() >= dropout.points)], path[:steps])
