@@ -31,7 +31,7 @@ lint: .venv/dev.installed
 parity: .venv-parity/parity.installed .venv-lerobot/lerobot.installed .venv-openpi/openpi.installed
 	$(PEERS)/pytest tests/parity
 
-bench-loader bench-features bench-policy bench-tracking bench-generate: bench-%: .venv-parity/parity.installed
+bench-loader bench-features bench-policy bench-tracking bench-generate bench-world: bench-%: .venv-parity/parity.installed
 	$(PEERS)/python -m benchmarks.$*
 
 bench-tracking: bench-annotate
@@ -43,11 +43,12 @@ bench-%: .venv/dev.installed
 	$(BIN)/python -m benchmarks.$*
 
 # Installs requirements/NAME.txt and this checkout into the folder of the target, FOLDER/NAME.installed.
+# Of lpips only the weights are read, which need no PyTorch.
 define install_lock
 	@test -x $(@D)/bin/pip || { \
 	  $(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=python3.11 ...")' \
 	  && $(PYTHON) -m venv $(@D); }
-	$(@D)/bin/pip install --quiet --no-deps --no-compile --requirement $< $(1)
+	$(@D)/bin/pip install --quiet --no-deps --no-compile --requirement $< lpips==0.1.4 $(1)
 	$(@D)/bin/pip install --quiet --no-deps --editable .
 	@touch $@
 endef

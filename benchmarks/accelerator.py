@@ -14,10 +14,13 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from benchmarks.timing import emit, seconds
+from robointer_jax.world.config import DenoiserConfig, SamplingConfig, WorldConfig
+from robointer_jax.world.model import WorldModel
 from terra_jax.config import ModelConfig, TerraConfig
 from terra_jax.systems import stage_outlines
 from visuomotor.backbones.extractor import FeatureExtractor
 from visuomotor.backbones.tower import TowerShape, VisionTower
+from visuomotor.backbones.vae import VaeShape
 from visuomotor.backbones.vlm import VlmShape
 from visuomotor.config import ComputeConfig, TrainConfig
 from visuomotor.nn import lora
@@ -28,7 +31,7 @@ from visuomotor.policy.config import BackboneConfig, HeadConfig, PolicyConfig, S
 from visuomotor.policy.model import build_model
 from visuomotor.policy.targets import Actions
 from visuomotor.train import costs
-from visuomotor.train.mesh import batch_sharding, make_mesh
+from visuomotor.train.mesh import batch_sharding, for_inference, make_mesh
 from visuomotor.train.outline import Outline
 
 PAPER = (
@@ -49,6 +52,19 @@ TINY_ADAPTER = (
         batch_size=8, backbone=BackboneConfig(image_size=32, lora_rank=2), head=HeadConfig(width=16, layers=1)
     ),
     VlmShape(TINY[1], 2, 0, 8, 16, 1, dataclasses.replace(_LLAMA, mlp_width=16, head_dim=2), 8192),
+)
+# world/1_3b, with one window on each device.
+WORLD = WorldModel(
+    WorldConfig(batch_size=jax.device_count(), sampling=SamplingConfig(10)),
+    VaeShape((96, 192, 384, 384), 2, (0.0,) * 16, (1.0,) * 16, halves_time=(False, True, True)),
+    4096,
+    7,
+)
+TINY_WORLD = WorldModel(
+    WorldConfig(batch_size=8, model=DenoiserConfig("", 6, 1, 1, 4, 2, 0), conditions="text", image_size=2, future=1),
+    VaeShape((2,), 1, (0.0,), (1.0,), 1),
+    2,
+    1,
 )
 
 
@@ -147,6 +163,22 @@ def time_policy(config: PolicyConfig, vlm: VlmShape, peak: float, repeats: int) 
     return step.time(peak, repeats) | {"latency_seconds": latency}
 
 
+def time_world(model: WorldModel, peak: float, repeats: int) -> dict[str, Any]:
+    """A training step, and the sampling of as many windows."""
+    step, config = Step(model.outline(), model.config), without_recomputing(model.config)
+    train = step.time(peak, repeats)
+    batch = step.batch | {"seed": np.zeros((config.batch_size, 2), np.uint32)}
+    batch |= {"control": jnp.hstack([batch["history"], batch["future"]])} if model.encodes_controls else {}
+    params = for_inference(jax.device_get(filled(step.init(step.key).params)), resolve_dtype(config.dtype))
+    batch, sample = jax.device_get(batch), jax.jit(dataclasses.replace(model, config=config).sample)
+    flops = costs.product_flops(costs.needed(sample.trace(params, batch).jaxpr))
+    spent = seconds(lambda: np.asarray(sample(params, batch)), repeats, min)
+    return {
+        "train": {"seconds": train["seconds_per_step"], "share_of_peak": train["share_of_peak"]},
+        "sample": {"seconds": spent, "share_of_peak": flops / spent / peak},
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true", help="check that it runs, at a size whose timings mean nothing")
@@ -156,11 +188,13 @@ def main() -> None:
     terra = time_terra(config, backbone.width, peak, arguments.repeats)
     dinov2 = time_dinov2(backbone, peak, arguments.repeats)
     policy = time_policy(*TINY_ADAPTER if arguments.tiny else ADAPTER, peak, arguments.repeats)
-    shares = [part["share_of_peak"] for part in (terra["pretrain"], terra["refine"], dinov2, policy)]
+    world = time_world(TINY_WORLD if arguments.tiny else WORLD, peak, arguments.repeats)
+    shares = [part["share_of_peak"] for part in (terra["pretrain"], terra["refine"], dinov2, policy, *world.values())]
     device = {"device": jax.devices()[0].device_kind, "devices": jax.device_count(), "dtype": resolve_dtype("auto")}
     emit(
         device
-        | {"peak_gflops": peak / 1e9, "terra": terra, "dinov2_base": dinov2, "policy": policy, "ratio": min(shares)}
+        | {"peak_gflops": peak / 1e9, "terra": terra, "dinov2_base": dinov2, "policy": policy}
+        | {"world": world, "ratio": min(shares)}
     )
 
 
