@@ -14,11 +14,11 @@ from visuomotor.backbones.wan import PATCH
 from visuomotor.nn.layers import Dense, in_patches, sinusoids
 
 if TYPE_CHECKING:
-    from jaxtyping import Array, Bool, Float
+    from jaxtyping import Array, Bool, Float, UInt8
 
     from visuomotor.backbones.vae import Video
 
-_MOST_HIDDEN = 512
+_MOST_HIDDEN, _MOVE_GAIN = 512, 48
 _RATES = np.pi / 2 ** np.arange(1.0, 9)  # Radians a token.
 
 
@@ -42,6 +42,37 @@ class Embedded(NamedTuple):
 
 def _only(rows: Bool[Array, " batch"], x: Array) -> Array:
     return jnp.where(rows.reshape(-1, *[1] * (x.ndim - 1)), x, 0).astype(jnp.float32)
+
+
+def _with_neighbours(x: Video) -> Video:
+    rows, columns, padded = *x.shape[2:4], jnp.pad(x, [(0, 0), (0, 0), (1, 1), (1, 1), (0, 0)])
+    return jnp.concatenate([padded[:, :, i : i + rows, j : j + columns] for i in range(3) for j in range(3)], -1)
+
+
+def _drawing(control: UInt8[Array, "batch video height width 3"], vae: VaeShape, present: int) -> Video:
+    """For each token: its patch, at half the size; where each colour's centre lies from it; and how that has moved.
+
+    Few patches have anything in them, and attention would take long to learn to pass that on.
+    """
+    pixels = sum(control[:, :, i::2, j::2].astype(jnp.float32) for i in (0, 1) for j in (0, 1)) / 510
+    pixels = jnp.pad(pixels, [(0, 0), (vae.pace - 1, 0), (0, 0), (0, 0), (0, 0)])
+    patches = in_patches(pixels, side := PATCH * vae.side // 2)
+    batch, _, rows, columns, _ = patches.shape
+    profiles = pixels.sum(3), pixels.sum(2)
+    is_drawn = (mass := profiles[0].sum(2, keepdims=True)) > 0
+    sums = [((np.arange(x.shape[2])[:, None] + 0.5) / side * x).sum(2, keepdims=True) for x in profiles]
+    centres, is_drawn = (
+        jnp.stack(sums, -1)[:, :, None] / jnp.maximum(mass, 1e-6)[:, :, None, ..., None],
+        is_drawn[:, :, None, ..., None],
+    )
+    now = slice((present + 1) * vae.pace - 1, (present + 1) * vae.pace)
+    offsets = centres - (np.moveaxis(np.indices((rows, columns)), 0, -1)[:, :, None] + 0.5)
+    moves = (centres - centres[:, now]) * is_drawn[:, now] * _MOVE_GAIN / rows
+    parts = offsets * 2 / rows, jnp.tanh(offsets), jnp.broadcast_to(moves, offsets.shape)
+    x = jnp.concatenate([patches, *((part * is_drawn).reshape(*patches.shape[:4], -1) for part in parts)], -1)
+    return jnp.moveaxis(x.reshape(batch, -1, vae.pace, *x.shape[2:]), 2, -2).reshape(
+        batch, -1, rows, columns, vae.pace * x.shape[-1]
+    )
 
 
 class Conditions(nn.Module):
@@ -77,13 +108,9 @@ class Conditions(nn.Module):
         waves = sinusoids(jnp.asarray(np.moveaxis(places, 0, -1)[..., None] * _RATES)).reshape(*places.shape[1:], -1)
         to_tokens = last("mask", mask) + last("places", waves)
         if past:
-            to_tokens += last("present", in_patches(history[:, -1:], PATCH))
+            to_tokens += last("present", _with_neighbours(in_patches(history[:, -1:], PATCH)))
         if control is not None and control.dtype == np.uint8:
-            pixels = jnp.pad(
-                in_patches(control, PATCH * self.vae.side), [(0, 0), (self.vae.pace - 1, 0), *[(0, 0)] * 3]
-            )
-            pixels = jnp.moveaxis(pixels.reshape(batch, len(frames), self.vae.pace, *pixels.shape[2:]), 2, -2)
-            drawn = hidden("drawing_first", pixels.reshape(*pixels.shape[:4], -1) / np.float32(64))  # Most are black.
+            drawn = hidden("drawing_first", _drawing(control, self.vae, max(past - 1, 0)))
             to_tokens += _only(given.control, last("drawing_second", drawn))
         elif control is not None:
             to_tokens += _only(given.control, last("control", in_patches(control.astype(jnp.float32), PATCH)))
