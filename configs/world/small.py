@@ -7,8 +7,8 @@ from visuomotor import load_config
 
 def get_config() -> ConfigDict:
     config = load_config("world/1_3b")
-    config.update(steps=4000, batch_size=16, log_every=50, checkpoint_every=1000, vae="stabilityai/sd-vae-ft-mse")
-    config.update(image_size=96, history=1, future=3, every=3, shift=5.0, average=0.995)
+    config.update(steps=3000, batch_size=16, log_every=50, checkpoint_every=1000, vae="stabilityai/sd-vae-ft-mse")
+    config.update(image_size=96, history=1, future=3, every=3, shift=20.0, average=0.995)
     config.data.update(stride=3, held_out_fraction=0.15)
     config.mesh.fsdp = 1
     config.compute.update(scan=False, remat=False)
@@ -19,5 +19,5 @@ def get_config() -> ConfigDict:
     config.control.encoder = "patches"
     config.sampling.steps = 4
     config.eval.update(clips=48, windows=5)
-    config.optimizer.update(learning_rate=2e-3, warmup_fraction=0.03, final_fraction=0.05)
+    config.optimizer.update(learning_rate=4e-3, warmup_fraction=0.03, final_fraction=0.05)
     return config

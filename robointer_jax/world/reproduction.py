@@ -49,8 +49,8 @@ class Budget:
     """The comparison's own settings."""
 
     episodes: int = bounded(45, ge=2, le=100_000)
-    base_steps: int = bounded(6000, ge=0, le=10**9)
-    row_steps: int = bounded(1000, ge=0, le=10**9)
+    base_steps: int = bounded(4000, ge=0, le=10**9)
+    row_steps: int = bounded(600, ge=0, le=10**9)
 
 
 def configs(
