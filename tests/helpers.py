@@ -142,6 +142,10 @@ PLANNER |= {"optimizer__learning_rate": 0.01, "checkpoint_every": 500}
 TINY_HEAD = {"head__layer": 1, "head__width": 8, "head__layers": 1, "head__heads": 2, "head__queries": 2}
 EXECUTOR = TINY_PLANS | TINY_HEAD | {"steps": 40, "batch_size": 4, "horizon": 3, "every": 4, "eval_samples": 8}
 EXECUTOR |= {"optimizer__learning_rate": 0.02}
+TINY_WORLD = {"vae": "random", "text__model": "random", "text__tokens": 12, "image_size": 8, "future": 2}
+TINY_WORLD |= {"model__width": 12, "model__heads": 2, "model__layers": 1, "model__mlp_width": 16, "batch_size": 4}
+TINY_WORLD |= {"eval__clips": 2, "eval__windows": 2, "eval__lpips": "", "sampling__steps": 2}
+WORLD = TINY_WORLD | {"preset": "world/small", "steps": 8, "checkpoint_every": 4, "data__held_out_fraction": 0.3}
 
 
 def two_arms(seed, steps=30):

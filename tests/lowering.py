@@ -24,7 +24,7 @@ MARKS = (
 
 # These have the layers of another preset that is lowered, at other sizes.
 _ALIKE = re.compile(r"robointer/(ic_e2e|te_modular|im_modular|(?!te_modular)\w+_small)")
-_TPU_ONLY = re.compile(r"robointer/(?!planner_qwen3b)\w+")
+_TPU_ONLY = re.compile(r"robointer/(?!planner_qwen3b)\w+|world/(?!1_3b)\w+")
 PROGRAMS = [
     (name, platform)
     for name in [*preset_files(), "fused"]

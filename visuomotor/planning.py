@@ -67,7 +67,9 @@ def _most_memory(stages: dict[str, dict[str, Any]]) -> float:
 def _stage(outline: Outline, shape: tuple[int, int, int], pod: Pod) -> dict[str, Any]:
     _, _, state, batch = program = outline.program(abstract_mesh(shape))
     jaxpr, chip = costs.needed(program.trace().jaxpr), pod.chip
-    held, working, rows = memory_per_chip(jaxpr, state, batch)
+    held, working, rows = memory_per_chip(jaxpr, state, batch, outline.long)
+    if costs.has_kernels(jaxpr):  # Their products are counted where they are written out.
+        jaxpr = costs.needed(outline.trace(abstract_mesh(shape), "cpu").jaxpr)
     weights = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state.params))
     # Gradients are summed and scattered, then gathered. With FSDP, each microbatch also gathers the weights.
     exchanges = 2 * (shape[0] * shape[1] > 1) + (shape[1] > 1) * outline.microbatches
@@ -91,7 +93,7 @@ def _stage(outline: Outline, shape: tuple[int, int, int], pod: Pod) -> dict[str,
     }
 
 
-def memory_per_chip(jaxpr: Any, state: Any, batch: Any) -> tuple[int, int, int]:
+def memory_per_chip(jaxpr: Any, state: Any, batch: Any, long: bool = False) -> tuple[int, int, int]:
     """The state, the most that the step holds besides, and one batch."""
 
     def shard(leaf: Any) -> int:
@@ -100,11 +102,13 @@ def memory_per_chip(jaxpr: Any, state: Any, batch: Any) -> tuple[int, int, int]:
     mesh, weights = state.step.sharding.mesh.shape, {leaf.shape: shard(leaf) for leaf in jax.tree.leaves(state)}
     weights |= {shape[::-1]: size for shape, size in weights.items() if shape[::-1] not in weights}
 
+    ways = mesh["data"] * mesh["fsdp"] * (mesh["tensor"] if long else 1)
+
     def size_of(value: Any) -> int:
         """Gradients are split like their weights, and what is shaped like no weight is taken to be split by clips."""
         if (size := weights.get(value.shape)) is None and value.shape[1:] in weights and value.ndim > 2:
             size = value.shape[0] * weights[value.shape[1:]]  # Stacked for a scan.
-        return (value.size // (mesh["data"] * mesh["fsdp"]) if size is None else size) * value.dtype.itemsize
+        return (value.size // ways if size is None else size) * value.dtype.itemsize
 
     held, rows = (sum(shard(leaf) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree)) for tree in (state, batch))
     return held, costs.working_bytes(jaxpr, size_of), rows

@@ -72,7 +72,8 @@ class Offline:
     def predict(self, plans: Plans | None = None, origin: Any = None) -> scores.Chunks:
         """On the true plans, unless others are given. A step's number seeds its noise."""
         states = self.steps.states(self.parts, plans, origin) if self.network.config.is_frozen else None
-        glimpses = self.network.foresight and self.steps.glimpses(self.parts, self.network.foresight, plans, origin)
+        foresight = self.network.foresight
+        glimpses = self.steps.glimpses(self.parts, foresight, plans, origin) if foresight else None
 
         def chunks(rows: np.ndarray) -> scores.Chunks:
             batch = self.steps.batch(picks := self.picks.take(rows), states, plans, glimpses)

@@ -10,7 +10,6 @@ from robointer_jax.executor import evaluation, scores, training
 from robointer_jax.executor.config import TRACE, TRUTH, ExecutorConfig
 from robointer_jax.gains import paired_gain, verdict
 from robointer_jax.planner import training as planner_training
-from robointer_jax.planner.reproduction import Budget as PlannerBudget
 from robointer_jax.planner.reproduction import demonstrations, planner_config
 from robointer_jax.world import reproduction as worlds
 from visuomotor import cluster
@@ -26,6 +25,7 @@ log = logging.getLogger(__name__)
 
 NONE, WORLD = "none", "world"
 _FOR_WORLDS = "world."  # Begins the settings that go to the world models.
+_MODELS = ("trace", "no_control")
 _TRACES = {"plan.fields": "trace", "vlm.answer_tokens": 80}
 _METHOD = (
     "Each row is the vanilla executor with more tokens. no_control gets an unsteered world model's latents; plan_only "
@@ -36,21 +36,20 @@ _METHOD = (
 
 
 @dataclasses.dataclass(frozen=True)
-class Budget(PlannerBudget):
+class Budget(worlds.Budget):
     """The comparison's own settings."""
 
     planner: str = ""
-    planner_steps: int = bounded(600, ge=0, le=10**9)
-    base_steps: int = bounded(2500, ge=0, le=10**9)
-    row_steps: int = bounded(500, ge=0, le=10**9)
+    planner_steps: int = bounded(500, ge=0, le=10**9)
+    worlds: str = ""
 
 
-def configs(runs: Path, planner: str, seed: int, overrides: Mapping[str, Any]) -> dict[str, ExecutorConfig]:
+def configs(models: Path, planner: str, seed: int, overrides: Mapping[str, Any]) -> dict[str, ExecutorConfig]:
     if fixed := [
         key for key in overrides if key in ("seed", "form", "foresight.world", "foresight.shows", "foresight.steered")
     ]:
         raise UserError(f"The comparison sets '{fixed[0]}' itself.")
-    steered, unsteered = (str(runs / "worlds" / name) for name in ("trace", "no_control"))
+    steered, unsteered = (str(models / name) for name in _MODELS)
     rows: dict[str, dict[str, Any]] = {
         NONE: {},
         "no_control": {"foresight.world": unsteered, "foresight.steered": False},
@@ -72,19 +71,20 @@ def reproduce(
     budget, runs = take_settings(Budget, settings), folder / "runs"
     own = {key.removeprefix(_FOR_WORLDS): settings.pop(key) for key in list(settings) if key.startswith(_FOR_WORLDS)}
     own |= {key: value for key, value in settings.items() if key.startswith("data.")}
-    rows = {name: worlds.ROWS[name] for name in ("no_control", "trace")}
-    imagining = worlds.configs(rows, (budget.base_steps, budget.row_steps), runs / "worlds", seed, own)
+    models = any_path(budget.worlds) / "runs" if budget.worlds else runs / "worlds"
+    imagining = worlds.configs(_MODELS, budget, models, seed, own)
     shared = {key: value for key, value in settings.items() if key.startswith(("vlm.", "plan.", "data."))}
     planning = planner_config(seed, _TRACES | shared | {"steps": budget.planner_steps})
-    acting, results = configs(runs, budget.planner or str(runs / "planner"), seed, settings), {}
+    acting, results = configs(models, budget.planner or str(runs / "planner"), seed, settings), {}
     with cluster.together(folder):
-        fixed = {key: value for key, value in dataclasses.asdict(budget).items() if key != "planner"}
+        fixed = {key: value for key, value in dataclasses.asdict(budget).items() if key not in ("planner", "worlds")}
         begin_simulated(folder, data, {"comparison": "guidance", "seed": seed} | fixed)
         path = demonstrations(budget.episodes)
         if not budget.planner:
             with planner_training.trained(planning, [path], runs / "planner"):
                 pass
-        worlds.train_rows(imagining, path, runs / "worlds")
+        if not budget.worlds:
+            worlds.train_rows(imagining, budget, models)
         for name, config in acting.items():
             log.info(f"Row {name}")
             with training.trained(config, [path], runs / name) as (run, opened):

@@ -93,7 +93,8 @@ def trained(config: ExecutorConfig, paths: Paths, path: Path) -> Iterator[tuple[
         robots = describe_robots(data.sources, [split.train for split in splits], config.observation, data.instruction)
         return {"sizes": dataclasses.asdict(sizes), "robots": list(map(dataclasses.asdict, robots))}
 
-    inputs, seen = {"backbone": origin.fingerprint, "plans": data.fingerprints(config)}, data.seen(origin.seen)
+    seen = data.seen(origin.seen)
+    inputs: dict[str, Any] = {"backbone": origin.fingerprint, "plans": data.fingerprints(config)}
     inputs |= {"foresight": origin.foresight} if origin.foresight else {}
     if before and [one["content"] for one in before.record["inputs"]["data"].values()] == data.contents:
         origins.require_unseen(origin, before, data)

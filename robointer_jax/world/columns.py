@@ -5,6 +5,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
+import jax
 import numpy as np
 from jaxtyping import Float16, Int
 
@@ -47,7 +48,7 @@ class LatentColumn:
                 latents[fits] = codec.encode(read_clips([encoded], picks.take(fits), size))
             return latents
 
-        at_once = int(np.clip(_PIXELS_AT_ONCE // (encoded.frames * size**2), 1, 32))
+        at_once = jax.local_device_count() * int(np.clip(_PIXELS_AT_ONCE // (encoded.frames * size**2), 1, 32))
         self.column = filled(
             Column(Parts(layout, episodes, every), recipe, row, "float16"), "Latents", compute, at_once
         )
@@ -72,8 +73,8 @@ def _clips(column: Column, picks: Picks) -> Sequence[np.ndarray]:
 class ControlColumn:
     """Each step's gripper and objects' points, since finding those on the masks takes far longer than a clip's read."""
 
-    def __init__(self, source: ClipSource, episodes: Episodes, notes: Notes, steps: int) -> None:
-        """A clip's controls are those of its first step and of `steps` more."""
+    def __init__(self, source: ClipSource, episodes: Episodes, notes: Notes, frames: int) -> None:
+        """A clip's controls are those of every step from its first to `frames` frames later."""
 
         @functools.lru_cache(2)
         def rows(episode: int) -> np.ndarray:
@@ -88,7 +89,7 @@ class ControlColumn:
                 [rows(episode)[step] for _, episode, step in zip(*map(np.ndarray.tolist, picks), strict=True)]
             )
 
-        parts = Parts(ClipSource(source.dataset, 1, steps + 1), episodes)
+        parts = Parts(ClipSource(source.dataset, 1, frames * source.stride + 1), episodes)
         column = Column(parts, {"controls": digest(notes.annotated.recipe)}, (1 + MOST_POINTS, 2), "float32")
         self.column = filled(column, "Controls", compute, at_once=1024)
 

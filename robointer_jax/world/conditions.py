@@ -56,23 +56,24 @@ def _drawing(control: UInt8[Array, "batch video height width 3"], vae: VaeShape,
     """
     pixels = sum(control[:, :, i::2, j::2].astype(jnp.float32) for i in (0, 1) for j in (0, 1)) / 510
     pixels = jnp.pad(pixels, [(0, 0), (vae.pace - 1, 0), (0, 0), (0, 0), (0, 0)])
-    patches = in_patches(pixels, side := PATCH * vae.side // 2)
+    patches = in_patches(pixels, PATCH * vae.side // 2)
     batch, _, rows, columns, _ = patches.shape
-    profiles = pixels.sum(3), pixels.sum(2)
-    is_drawn = (mass := profiles[0].sum(2, keepdims=True)) > 0
-    sums = [((np.arange(x.shape[2])[:, None] + 0.5) / side * x).sum(2, keepdims=True) for x in profiles]
-    centres, is_drawn = (
-        jnp.stack(sums, -1)[:, :, None] / jnp.maximum(mass, 1e-6)[:, :, None, ..., None],
-        is_drawn[:, :, None, ..., None],
-    )
-    now = slice((present + 1) * vae.pace - 1, (present + 1) * vae.pace)
+    centres, is_drawn = (x[:, :, None, None] for x in _centres(pixels))
+    centres, now = centres * np.array([rows, columns]), slice((present + 1) * vae.pace - 1, (present + 1) * vae.pace)
     offsets = centres - (np.moveaxis(np.indices((rows, columns)), 0, -1)[:, :, None] + 0.5)
     moves = (centres - centres[:, now]) * is_drawn[:, now] * _MOVE_GAIN / rows
     parts = offsets * 2 / rows, jnp.tanh(offsets), jnp.broadcast_to(moves, offsets.shape)
     x = jnp.concatenate([patches, *((part * is_drawn).reshape(*patches.shape[:4], -1) for part in parts)], -1)
-    return jnp.moveaxis(x.reshape(batch, -1, vae.pace, *x.shape[2:]), 2, -2).reshape(
-        batch, -1, rows, columns, vae.pace * x.shape[-1]
-    )
+    x = jnp.moveaxis(x.reshape(batch, -1, vae.pace, *x.shape[2:]), 2, -2)
+    return x.reshape(*x.shape[:4], -1)
+
+
+def _centres(pixels: Video) -> tuple[Float[Array, "batch frames 3 2"], Bool[Array, "batch frames 3 1"]]:
+    """Each colour's, as y and x in fractions of the image, and whether there is any of it."""
+    profiles = pixels.sum(3), pixels.sum(2)
+    moments = [((np.arange(x.shape[2])[:, None] + 0.5) / x.shape[2] * x).sum(2) for x in profiles]
+    mass = profiles[0].sum(2)[..., None]
+    return jnp.stack(moments, -1) / jnp.maximum(mass, 1e-6), mass > 0
 
 
 class Conditions(nn.Module):
@@ -101,13 +102,11 @@ class Conditions(nn.Module):
             return jax.nn.gelu(Dense(min(self.width, _MOST_HIDDEN), self.dtype, name=name)(x))
 
         # Joining inputs along channels is adding their products with the patch embedding's new rows.
-        mask = _only(
-            given.history, np.broadcast_to((frames < past)[:, None, None, None], (batch, len(frames), 1, 1, 1))
-        )
+        mask = (given.history[:, None] & (frames < past))[..., None, None, None].astype(jnp.float32)
         places = np.stack(np.meshgrid(frames - past, *(np.arange(x // PATCH) for x in (height, width)), indexing="ij"))
         waves = sinusoids(jnp.asarray(np.moveaxis(places, 0, -1)[..., None] * _RATES)).reshape(*places.shape[1:], -1)
         to_tokens = last("mask", mask) + last("places", waves)
-        if past:
+        if past:  # So that a model from scratch need not first learn to copy the present.
             to_tokens += last("present", _with_neighbours(in_patches(history[:, -1:], PATCH)))
         if control is not None and control.dtype == np.uint8:
             drawn = hidden("drawing_first", _drawing(control, self.vae, max(past - 1, 0)))

@@ -5,7 +5,7 @@ import logging
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
@@ -16,8 +16,9 @@ from robointer_jax.control import Controls, control_video, controls_of
 from robointer_jax.planner.config import AnnotatedConfig, AnnotationConfig
 from robointer_jax.planner.inference import load_planner
 from robointer_jax.settings import Imagining
-from robointer_jax.sources import open_data
-from robointer_jax.world.inference import World, load_world, require_inside
+from robointer_jax.sources import Data, open_data
+from robointer_jax.world.inference import World, require_inside
+from robointer_jax.world.stored import StoredWorld, open_world
 from visuomotor.config import DataConfig
 from visuomotor.data import frames, images
 from visuomotor.data.images import Image
@@ -49,13 +50,19 @@ def imagine(model: str, data: str | None, image: str | None, output: Path, wante
     drawn = None if kind in ("", RECORDED, PLANNED, NONE) else parse_trace(wanted.trace)
     if (kind == PLANNED) != bool(wanted.planner):
         raise UserError("--trace planned and --planner go together.")
-    world = load_world(model, wanted.source)
+    stored = open_world(model)
+    opened = _dataset(stored, data, wanted) if data else None
+    robot = wanted.source or (_known_source(stored, opened) if opened else "")
+    world = World(stored, robot)
     if kind not in ("", NONE) and not world.config.takes("trace"):
         raise UserError(f"{model} was trained without traces. Leave --trace out, or train a model with them.")
-    scene = _from_episode(world, data, wanted) if data else Scene(images.read_image(local_path(image or ""))[None])
+    if opened:
+        scene = _from_episode(world, opened, wanted, bool(robot))
+    else:
+        scene = Scene(images.read_image(local_path(image or ""))[None])
     instruction = wanted.instruction or scene.instruction
     length = world.steering(None, None, None, wanted.frames or None)[1]
-    steps, given = length * world.stride, dict[str, np.ndarray]()
+    steps, given = length * world.stride, dict[str, Any]()
     if drawn is not None:
         given["trace"] = along(drawn, steps + 1)
     elif kind == PLANNED:
@@ -64,9 +71,8 @@ def imagine(model: str, data: str | None, image: str | None, output: Path, wante
         given = _recorded(world, scene, length, kind == RECORDED)
     conditions = [*["text"] * bool(instruction and world.config.takes("text")), *given]
     log.info(f"Conditions: {', '.join(conditions) or 'the past alone'}.")
-    sampling = {"steps": wanted.steps} if wanted.steps else {}
-    sampling |= {"guidance": wanted.guidance} if wanted.guidance else {}  # type: ignore[dict-item]
-    predicted = world.stream(scene.past, instruction, length=length, seed=wanted.seed, **given, **sampling)  # type: ignore[arg-type]
+    sampling = {name: value for name in ("steps", "guidance") if (value := getattr(wanted, name))}
+    predicted = world.stream(scene.past, instruction, length=length, seed=wanted.seed, **given, **sampling)
     rate = (world.source.rate_hz or _USUAL_RATE) / world.stride
     write_video(output, _panels(world, scene, given, predicted, length), rate, crf="18")
 
@@ -120,13 +126,24 @@ def _recorded(world: World, scene: Scene, length: int, needs_trace: bool) -> dic
     return {name: values for name, values in given.items() if world.config.takes(name)}
 
 
-def _from_episode(world: World, path: str, wanted: Imagining) -> Scene:
-    """A dataset that the model trained on is read as it was then."""
-    settings = DataConfig(wanted.camera, skip_damaged=world.config.data.skip_damaged)
+def _dataset(stored: StoredWorld, path: str, wanted: Imagining) -> Data:
+    """One that the model trained on is read as it was then."""
+    settings = DataConfig(wanted.camera, skip_damaged=stored.model.config.data.skip_damaged)
     config = AnnotatedConfig(data=settings, annotations=AnnotationConfig(wanted.frames_from))
-    data = open_data([path], config, {one["name"]: one for one in world.predictor.stored.record["sources"]})
+    data = open_data([path], config, {one["name"]: one for one in stored.record["sources"]})
     if len(data.sources) > 1:
         raise UserError(f"{path} holds {len(data.sources)} datasets. Give one of them.")
+    return data
+
+
+def _known_source(stored: StoredWorld, data: Data) -> str:
+    """The model's source with the dataset's content, or else its name, or ''."""
+    by_content = [one.name for one in stored.sources if one.content == data.contents[0]]
+    return next(iter(by_content + [one.name for one in stored.sources if one.name == data.sources[0].dataset.name]), "")
+
+
+def _from_episode(world: World, data: Data, wanted: Imagining, knows_robot: bool) -> Scene:
+    """An unknown robot's actions are left out."""
     dataset, notes = data.sources[0].dataset, data.notes[0]
     if wanted.episode >= len(dataset):
         raise UserError(f"--episode is {wanted.episode}. The nearest valid value is {len(dataset) - 1}.")
@@ -134,17 +151,13 @@ def _from_episode(world: World, path: str, wanted: Imagining) -> Scene:
     if (step := wanted.step) >= len(episode):
         raise UserError(f"--step is {step}. The nearest valid value is {len(episode) - 1}.")
     annotation = notes.annotation(episode.number) if notes else None
-    fits = len(dataset.dimension_mask) == len(world.source.scale.low) > 0
-    knows_robot = fits and (
-        wanted.source or dataset.name == world.source.name or data.contents[0] == world.source.content
-    )
     return Scene(
         episode.frames(episode.camera, [max(step - stride * back, 0) for back in range(world.past)][::-1]),
         data.instruction(0, episode.number),
         frames.read_rgb(episode, episode.camera, range(step, len(episode), stride)),
         len(episode) - 1 - step,
         Controls(*(part[step:] for part in controls_of(annotation))) if annotation else None,
-        episode.standard_actions[step:] if knows_robot else None,
+        episode.standard_actions[step:] if knows_robot and dataset.action_dim else None,
     )
 
 
@@ -167,13 +180,12 @@ def _panels(
                 "control": control_video(controls, [max(step - TRACE_POINTS, 0), step], (height, width))[1],
                 "prediction" if number else "present": frame,
             }
-            shown = [
-                cv2.resize(
-                    panel, (width, height), interpolation=cv2.INTER_AREA if len(panel) > height else cv2.INTER_CUBIC
-                )
-                for panel in panels.values()
-            ]
-            for title, panel in zip(panels, shown, strict=True):
-                drawing.caption(panel, title)
+            shown = [_panel(panel, title, width, height) for title, panel in panels.items()]
             yield np.hstack(shown)
             advance()
+
+
+def _panel(image: Image, title: str, width: int, height: int) -> Image:
+    image = cv2.resize(image, (width, height), interpolation=cv2.INTER_AREA if len(image) > height else cv2.INTER_CUBIC)
+    drawing.caption(image, title)
+    return image

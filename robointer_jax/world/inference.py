@@ -31,6 +31,8 @@ class World:
     """It predicts a frame of `size` x `size` for every `stride` steps of the robot, `window` frames at a time."""
 
     def __init__(self, model: stored.StoredWorld, source: str = "") -> None:
+        if model.run and (note := model.run.unfinished()):
+            log.warning(f"{model.run.path}: {note}")
         self.predictor, sources = Predictor(model), {one.name: one for one in model.sources}
         if source and source not in sources:
             raise UserError(f"The model has no source named '{source}'. It has: {', '.join(sources)}.")
@@ -152,7 +154,4 @@ def require_inside(points: np.ndarray, name: str) -> None:
 
 def load_world(name: PathLike, source: str = "") -> World:
     """A world model's run folder, or its export by folder or hub name. `source` is the robot, if it knows several."""
-    model = stored.open_world(name)
-    if model.run and (note := model.run.unfinished()):
-        log.warning(f"{model.run.path}: {note}")
-    return World(model, source)
+    return World(stored.open_world(name), source)

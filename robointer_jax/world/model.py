@@ -73,11 +73,11 @@ class WorldModel:
         }
         shapes |= {"control": ((self.frames, size, size, 3), jnp.uint8)} if config.reads_annotations else {}
         batch = {name: jax.ShapeDtypeStruct((rows, *shape), dtype) for name, (shape, dtype) in shapes.items()}
-        return batch | {"given": Given(*[jax.ShapeDtypeStruct((rows,), bool)] * 4)}  # type: ignore[list-item]
+        return batch | {"given": Given(*[jax.ShapeDtypeStruct((rows,), bool)] * 4)}  # type: ignore[arg-type]
 
     def outline(self) -> Outline:
         config, batch = self.config, self.batch_shapes(self.config.batch_size)
-        return Outline("world", config.steps, self, config.optimizer, config.compute.microbatches, batch)
+        return Outline("world", config.steps, self, config.optimizer, config.compute.microbatches, batch, long=True)
 
     def init(self, key: PRNGKeyArray) -> tuple[Params, Params]:
         """There are weights for every condition, so that a run can start from one that had others."""

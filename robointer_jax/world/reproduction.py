@@ -54,9 +54,9 @@ class Budget:
 
 
 def configs(
-    rows: Mapping[str, str], steps: tuple[int, int], runs: Path, seed: int, overrides: Mapping[str, Any]
+    rows: Sequence[str], budget: Budget, runs: Path, seed: int, overrides: Mapping[str, Any]
 ) -> dict[str, WorldConfig]:
-    """The base, then the rows that continue it. `steps` are those of each."""
+    """The base, then the rows that continue it."""
     if fixed := [key for key in overrides if key in ("seed", "steps", "conditions", "init_from")]:
         raise UserError(f"The comparison sets '{fixed[0]}' itself.")
 
@@ -64,16 +64,18 @@ def configs(
         chances = {f"dropout.{name}": dropout for name in ("actions", "control", "points")} | {"dropout.ending": 0.0}
         return training.settings_of(load_config("world/small", {**chances, **overrides, **own}))
 
-    everything = ",".join(dict.fromkeys(",".join(rows.values()).split(",")))
-    found = {BASE: config(0.4, _UNPERTURBED | {"conditions": everything, "steps": steps[0], "seed": seed})}
-    shared = {"init_from": str(runs / BASE), "steps": steps[1], "seed": (seed + 1) % 2**31}
+    found = {BASE: config(0.4, _UNPERTURBED | {"steps": budget.base_steps, "seed": seed})}
+    shared = {"init_from": str(runs / BASE), "steps": budget.row_steps, "seed": (seed + 1) % 2**31}
     shared["optimizer.learning_rate"] = found[BASE].optimizer.learning_rate / 2
-    for name, conditions in rows.items():
-        found[name] = config(0.0, shared | {"conditions": conditions} | (_UNPERTURBED if name == EXACT else {}))
+    for name in rows:
+        found[name] = config(
+            0.0, shared | {"conditions": ROWS.get(name, ROWS[STEERED])} | (_UNPERTURBED if name == EXACT else {})
+        )
     return found
 
 
-def train_rows(wanted: Mapping[str, WorldConfig], path: Path, runs: Path) -> tuple[dict[str, Run], Data]:
+def train_rows(wanted: Mapping[str, WorldConfig], budget: Budget, runs: Path) -> tuple[dict[str, Run], Data]:
+    path = recorded("metaworld_annotated", dataclasses.replace(_RECORDING, episodes=budget.episodes), write_exact)
     found = {}
     for name, config in wanted.items():
         log.info(f"World model {name}")
@@ -88,12 +90,10 @@ def reproduce(
     """Trains and scores every row, and returns what comparison.json holds. Called again, it resumes."""
     folder, settings = any_path(workdir), dict(overrides or {})
     budget = take_settings(Budget, settings)
-    steps = budget.base_steps, budget.row_steps
-    wanted = configs(ROWS | {EXACT: ROWS[STEERED]}, steps, folder / "runs", seed, settings)
+    wanted = configs([*ROWS, EXACT], budget, folder / "runs", seed, settings)
     with cluster.together(folder):
         begin_simulated(folder, data, {"comparison": "world", "seed": seed} | dataclasses.asdict(budget))
-        path = recorded("metaworld_annotated", dataclasses.replace(_RECORDING, episodes=budget.episodes), write_exact)
-        runs, opened = train_rows(wanted, path, folder / "runs")
+        runs, opened = train_rows(wanted, budget, folder / "runs")
         base = Predictor(stored.of_run(runs.pop(BASE)))
         worlds = {name: Predictor(stored.of_run(run), base.codec) for name, run in runs.items()}
         if not (horizons := trials.horizons(base, opened, 0, runs[STEERED].splits()[0].held_out)):
@@ -165,7 +165,7 @@ def _compared(folder: Path, seed: int, worlds: Mapping[str, Predictor], horizons
         ),
     ]
     results = {"headline_metrics": [name for name in evaluation.HEADLINES if name in rows[STEERED]], "rows": rows}
-    results |= {"findings": findings, "noisy_controls": noise, "other_traces": followed}  # type: ignore[dict-item]
+    results |= {"findings": findings, "noisy_controls": noise, "other_traces": followed}
     return write_comparison(folder, f"The world model, seed {seed}", results, sections)
 
 

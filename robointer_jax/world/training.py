@@ -7,17 +7,15 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 from ml_collections import ConfigDict
 
-from robointer_jax.control import Controls
 from robointer_jax.sources import Data, open_data
-from robointer_jax.world import stored, windows
-from robointer_jax.world.columns import ControlColumn, LatentColumn, text_column
-from robointer_jax.world.config import DropoutConfig, WorldConfig
+from robointer_jax.world import stored
+from robointer_jax.world.batches import Batches
+from robointer_jax.world.config import WorldConfig
 from robointer_jax.world.evaluation import evaluate_run
-from robointer_jax.world.model import Batch, WorldModel
+from robointer_jax.world.model import WorldModel
 from robointer_jax.world.stored import TEXT, VAE
 from visuomotor import cluster, hosts
 from visuomotor.backbones import hub, t5_import, vae_import, wan_import
@@ -25,24 +23,22 @@ from visuomotor.backbones.codec import Codec, require_multiple
 from visuomotor.backbones.vae import VaeShape
 from visuomotor.backbones.vocabulary import VOCABULARY
 from visuomotor.backbones.wan import PATCH
-from visuomotor.data.sampling import ClipSampler, clip_pools
 from visuomotor.data.sources import Paths
 from visuomotor.data.splits import Split
 from visuomotor.errors import UserError
 from visuomotor.files import digest
-from visuomotor.nn.precision import resolve_dtype
 from visuomotor.nn.trees import Params, replaced
-from visuomotor.policy.chunks import Chunks, action_width
+from visuomotor.policy.chunks import action_width
 from visuomotor.policy.weights import require_fit
 from visuomotor.presets import read_settings
 from visuomotor.settings import differences, validate
-from visuomotor.storage import PathLike, any_path, is_remote
+from visuomotor.storage import PathLike, any_path
 from visuomotor.train.compilation import use_compilation_cache
 from visuomotor.train.mesh import make_mesh
 from visuomotor.train.outline import Outline
 from visuomotor.train.run_folder import Run, Span
 from visuomotor.train.start import checked_run, parent_run, writable_run
-from visuomotor.train.trainer import Rows, Stage, train_stages
+from visuomotor.train.trainer import Stage, train_stages
 
 
 def train(config: ConfigDict | PathLike, data: Paths, workdir: PathLike) -> dict[str, Any]:
@@ -76,7 +72,10 @@ def trained(config: WorldConfig, paths: Paths, path: Path) -> Iterator[tuple[Run
     parent, (vae, text) = parent_run(config, before), _frozen(config, before)
     model = _model(config, (codec := Codec(vae, config.dtype)).shape, t5_import.t5_width(str(text)))
     words = (t5_import.vocabulary_of(text) / VOCABULARY).read_bytes()
-    inputs = {"vae": codec.fingerprint, "text": digest(hub.fingerprint(t5_import.weights_of(text)), words)}
+    inputs: dict[str, Any] = {
+        "vae": codec.fingerprint,
+        "text": digest(hub.fingerprint(t5_import.weights_of(text)), words),
+    }
     start = _start(model, parent, inputs) if not (before and before.saved_steps()) else None
     data = open_data(paths, config, before.record["inputs"]["data"] if before else None, model.frames)
     model = dataclasses.replace(model, action_width=action_width(data.sources))
@@ -85,7 +84,7 @@ def trained(config: WorldConfig, paths: Paths, path: Path) -> Iterator[tuple[Run
         return {"widths": {"text_width": model.text_width, "action_width": model.action_width}}
 
     spans, split = [Span("world", 0, config.steps)], functools.partial(data.splits, config)
-    inputs |= {"plans": data.fingerprints(config)}  # type: ignore[dict-item]
+    inputs |= {"plans": data.fingerprints(config)}
     with writable_run(path, config, data.sources, spans, inputs, parent, (), decide, split, data.paths) as run:
         hosts.first(functools.partial(stored.keep_frozen, vae, text, run.backbone))
         if run.saved_steps().get(spans[0]) != config.steps:
@@ -117,7 +116,7 @@ def _start(model: WorldModel, parent: Run | None, inputs: dict[str, str]) -> Cal
     if not config.model.pretrained:
         return None
     folder = wan_import.find_wan(config.model.pretrained)
-    if changes := differences(*map(dataclasses.asdict, (wan_import.read_shape(folder), model.shape))):
+    if changes := differences(dataclasses.asdict(wan_import.read_shape(folder)), dataclasses.asdict(model.shape)):
         raise UserError(f"{config.model.pretrained} has another shape. Match it in model, vae and text.model:{changes}")
     weights = {"wan": wan_import.open_wan(folder)}
     return lambda fresh: replaced(fresh, weights)
@@ -134,40 +133,7 @@ def _inherited(parent: Run, weights: Params, fresh: Params) -> Params:
 
 
 def _stage(run: Run, model: WorldModel, data: Data, start: Callable[[Params], Params] | None) -> Stage:
-    config, episodes = model.config, [split.train for split in run.splits()]
-    codec, states = Codec(run.backbone / VAE, config.dtype), windows.text_states(config, run.backbone / TEXT)
-    recipe = {"text": run.record["inputs"]["text"], "compute": resolve_dtype(config.dtype)}
-    latents, texts, controls = [], [], []
-    for number, (source, own, notes) in enumerate(zip(data.sources, episodes, data.notes, strict=True)):
-        latents.append(LatentColumn(source, own, config.every, codec, config.image_size))
-        instruction, shape = functools.partial(data.instruction, number), (config.text.tokens, model.text_width)
-        texts.append(text_column(source, own, instruction, states, recipe, shape))
-        steered = notes and config.reads_annotations
-        controls.append(ControlColumn(source, own, notes, model.ahead * source.stride) if notes and steered else None)
-    chunks = Chunks(data.sources, run.action_ranges(), model.ahead * max(source.stride for source in data.sources))
-    sampler = ClipSampler(clip_pools(data.sources, episodes), run.block(data.sources), config.batch_size, config.seed)
-
-    def batch(n: int, rows: Rows) -> Batch:
-        picks, found = sampler(n).take(rows), dict[int, Any]()
-        for number in np.unique(picks.source).tolist():
-            source, chosen, column = data.sources[number], np.flatnonzero(picks.source == number), controls[number]
-            own = picks.take(chosen)._replace(start=picks.start[chosen] - picks.start[chosen] % config.every)
-            now = own._replace(start=own.start + source.span - model.ahead * source.stride)
-            actions = windows.recorded_actions(chunks, now, model.ahead * source.stride)
-            parts = latents[number](own), texts[number].at(own.episode, 0 * own.start), actions
-            for place, (latent, text, moves), marks in zip(
-                chosen, zip(*parts, strict=True), column(now) if column else [None] * len(chosen), strict=True
-            ):
-                seed = config.seed, n, int(rows[place])
-                marks = marks and _thinned_out(marks, config.dropout, np.random.default_rng([*seed, 1]))
-                found[place] = (
-                    latent,
-                    text,
-                    windows.Steering(source.stride, moves, marks, config.control.perturbation, seed),
-                )
-        latent, text, steerings = zip(*(found[place] for place in range(len(rows))), strict=True)
-        history, future = np.split(np.stack(latent), [config.history], axis=1)
-        return windows.conditions(model, history, np.stack(text), steerings) | {"future": future}
+    batches = Batches(run, model, data)
 
     def prepare(params: Params, state: Params) -> tuple[Params, Params]:
         if start:
@@ -176,11 +142,4 @@ def _stage(run: Run, model: WorldModel, data: Data, start: Callable[[Params], Pa
             state = state | {"vae": vae_import.load_vae(hub.local_model(run.backbone / VAE), encoder=True)}
         return params, state
 
-    return Stage(run.spans[0], model.outline(), batch, prepare, is_remote(texts[0].folder))
-
-
-def _thinned_out(controls: Controls, dropout: DropoutConfig, rng: np.random.Generator) -> Controls:
-    """As a planner's are, which has no objects' points and may end early."""
-    points, path = controls
-    steps = rng.integers(1, len(path)) if rng.random() < dropout.ending else len(path)
-    return Controls(points[: steps * (rng.random() >= dropout.points)], path[:steps])
+    return Stage(run.spans[0], model.outline(), batches, prepare, batches.is_remote)

@@ -82,7 +82,10 @@ class Trial:
             return Controls(*(part[step:] for part in thinned(controls_of(annotation)))) if annotation else None
 
         parts = windows.recorded_actions(chunks, now, steps * stride), map(controls, *map(np.ndarray.tolist, now[1:]))
-        return [Steering(stride, *own, seed=(row,)) for row, *own in zip(rows.tolist(), *parts, strict=True)]
+        return [
+            Steering(stride, *own, None, (row,))
+            for row, own in zip(rows.tolist(), zip(*parts, strict=True), strict=True)
+        ]
 
     def predicted(self, world: Predictor, change: Callable[[Steering], Steering] = lambda steering: steering) -> Film:
         """A clip's number seeds its noise."""

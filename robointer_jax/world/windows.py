@@ -69,7 +69,7 @@ def conditions(model: WorldModel, history: np.ndarray, text: np.ndarray, steerin
         batch["control"] = np.zeros((rows, model.frames, config.image_size, config.image_size, 3), np.uint8)
         for row, steering in enumerate(steerings):
             batch["control"][row, -1 - model.ahead :] = video = drawn(model, steering, config.image_size)
-            has_control[row] = video[1:].any()
+            has_control[row] = video[1:, ..., ::2].any()  # Green is only a trail.
     has_text = text.any((1, 2)) & config.takes("text")
     return batch | {"given": Given(np.ones(rows, bool), has_text, has_actions, has_control)}  # type: ignore[arg-type]
 

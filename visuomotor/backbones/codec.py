@@ -1,4 +1,4 @@
-"""Runs a frozen VAE over any number of clips."""
+"""Runs a frozen VAE over any number of clips, on all of this host's devices."""
 
 import functools
 from collections.abc import Callable
@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Float, Float16, UInt8
 
 from visuomotor.backbones import hub, vae_import
@@ -15,6 +16,7 @@ from visuomotor.errors import UserError
 from visuomotor.nn.calls import in_calls
 from visuomotor.nn.convolution import convolution_dtype
 from visuomotor.nn.placement import platform
+from visuomotor.train.mesh import local_mesh
 
 Clips = UInt8[np.ndarray, "clips frames height width 3"]
 Latents = Float[np.ndarray, "clips latent_frames rows columns channels"]
@@ -54,21 +56,22 @@ class Codec:
         return self._each(lambda x: self._half(True).encode(x).astype(np.float16), clips, 1)
 
     def decode(self, latents: Latents) -> Clips:
-        def pixels(x: np.ndarray) -> Any:
+        def pixels(x: jax.Array) -> Any:
             return (127.5 * self._half(False).decode(x.astype(np.float32)) + 128).astype(np.uint8)
 
         return self._each(pixels, latents, self.shape.side**2 * self.shape.pace)
 
-    def _each(self, function: Callable[[np.ndarray], Any], clips: np.ndarray, pixels: int) -> np.ndarray:
+    def _each(self, function: Callable[[jax.Array], Any], clips: np.ndarray, pixels: int) -> np.ndarray:
         """`pixels` is how many a cell of `clips` stands for."""
         rows = clips.reshape(-1, 1, *clips.shape[2:]) if self.shape.groups else clips
         most = _PIXELS_PER_CALL.get(platform(), _ACCELERATOR_PIXELS_PER_CALL) // (pixels * rows[0, ..., 0].size)
-        results = in_calls(
-            lambda x: np.asarray(function(x)), max(min(most, 1 << (len(rows) - 1).bit_length()), 1), rows
-        )
+        mesh = local_mesh()
+        size = mesh.size * max(min(most, 1 << ((len(rows) - 1) // mesh.size).bit_length()), 1)
+        by_rows = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+        results = in_calls(lambda x: np.asarray(function(jax.device_put(x, by_rows))), size, rows)
         return results.reshape(len(clips), -1, *results.shape[2:])
 
     def _load(self, encoder: bool) -> Vae:
         weights = vae_import.load_vae(hub.local_model(self.folder), encoder, fast=True)
-        weights = jax.device_put(weights, jax.local_devices()[0])
+        weights = jax.device_put(weights, NamedSharding(local_mesh(), PartitionSpec()))
         return Vae(self.shape, lambda name, *_: weights[name], self.dtype)

@@ -20,7 +20,7 @@ Frames = UInt8[np.ndarray, "frames height width 3"]
 SMALLEST = 16  # Pixels on a side.
 INSTALL = "pip install --no-deps lpips"
 _STAGES = {(0, 2): 64, (5, 7): 128, (10, 12, 14): 256, (17, 19, 21): 512, (24, 26, 28): 512}
-_SHIFT, _SCALE = np.float32([-0.030, -0.088, -0.188]), np.float32([0.458, 0.448, 0.450])
+_SHIFT, _SCALE = np.array([(-0.030, -0.088, -0.188), (0.458, 0.448, 0.450)], np.float32)
 _PIXELS_PER_CALL = 2**16
 
 

@@ -74,12 +74,12 @@ class Vae:
                     x = jnp.hstack([x[:, :1], self._conv(f"{name}.time_conv", x, width, (3, 1, 1))[:, 2::2]])
         x = self._ending("encoder", self._middle("encoder", x), 2 * shape.channels)
         x = self._conv("quant_conv", x, 2 * shape.channels, self._sizes(1))[..., : shape.channels]
-        return (x - np.float32(shape.mean)) / np.float32(shape.spread)
+        return (x - jnp.array(shape.mean)) / jnp.array(shape.spread)
 
     def decode(self, latents: Video) -> Float[Array, "batch frames height width 3"]:
         """From -1 to 1."""
         shape, is_wan = self.shape, not self.shape.groups
-        x = latents * np.float32(shape.spread) + np.float32(shape.mean)
+        x = latents * jnp.array(shape.spread) + jnp.array(shape.mean)
         x = self._conv("post_quant_conv", x, shape.channels, self._sizes(1))
         x = self._middle("decoder", self._conv("decoder.conv_in", x, shape.widths[-1]))
         for level, width in enumerate(shape.widths[::-1]):
@@ -110,7 +110,7 @@ class Vae:
         if self.shape.groups:
             scale, bias = (self.weight(f"{name}.{part}", x.shape[-1]) for part in ("weight", "bias"))
         else:
-            scale, bias = self.weight(f"{name}.gamma", x.shape[-1], *[1] * (2 + is_activated)), None
+            scale, bias = self.weight(f"{name}.gamma", x.shape[-1], *[1] * (2 + is_activated)), 0
         return _normed(x, scale, bias, self.shape.groups, is_activated)
 
     def _residual(self, name: str, x: Video, width: int) -> Video:
@@ -149,7 +149,7 @@ def _added(total: Array, maps: Array, counts: tuple[int, int], lag: int) -> Vide
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
-def _normed(x: Video, scale: Array, bias: Array | None, groups: int, is_activated: bool) -> Video:
+def _normed(x: Video, scale: Array, bias: Array | int, groups: int, is_activated: bool) -> Video:
     def by_groups(values: Video) -> Video:
         means = values.mean((2, 3)).reshape(*x.shape[:2], 1, 1, groups, -1).mean(-1)
         return means.repeat(x.shape[-1] // groups, -1)

@@ -28,6 +28,10 @@ def _inner(equation: Any) -> Iterator[Any]:
     return (value for value in candidates if hasattr(value, "eqns"))
 
 
+def has_kernels(jaxpr: Any) -> bool:
+    return any(one.primitive.name == "pallas_call" or any(map(has_kernels, _inner(one))) for one in jaxpr.eqns)
+
+
 def product_flops(jaxpr: Any, repeated: bool = False) -> float:
     """FLOPs of the products and convolutions outside fused kernels. Rematerialised ones count only with `repeated`."""
     total = 0.0

@@ -33,6 +33,7 @@ class Outline:
     optimizer: OptimizerConfig
     microbatches: int
     batch: Tree  # The shapes of a global batch.
+    long: bool = False  # Whether the mesh's `tensor` axis splits all activations, by tokens.
 
     def program(self, mesh: AnyMesh) -> Program:
         optimizer = make_optimizer(self.optimizer, self.steps)
