@@ -54,7 +54,7 @@ def _with_config_keys() -> Iterator[None]:
 class Annotated:
     @_with_config_keys()
     def __init__(self, path: PathLike, config: AnnotationConfig, data: DataConfig) -> None:
-        side_files = {"idle": config.idle or None, "validation": config.validation or None}
+        side_files = {name: getattr(config, name) or None for name in ("masks", "idle", "validation")}
         self.annotations = annotations = open_annotations(
             path, data=config.frames or None, camera=data.camera, skip_damaged=data.skip_damaged, **side_files
         )

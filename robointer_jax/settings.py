@@ -62,6 +62,7 @@ class Imagining:
     seed: int = bounded(0, ge=0, description="of the noise")
     camera: str = bounded("", description="of the dataset (default: its main one)")
     frames_from: str = bounded("", description="the dataset, for annotations (default: the one that they name)")
+    masks: str = bounded("", description="a folder with an .npz for each episode (default: none)")
     source: str = bounded("", description="which of the model's robots this is (default: its only one)")
 
 

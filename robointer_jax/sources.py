@@ -36,6 +36,11 @@ class Notes:
         self.episodes = self.table.rows["episode"].to_numpy()
         self._rows = dict(zip(self.episodes.tolist(), range(len(self.episodes)), strict=True))
 
+    @functools.cached_property
+    def marks(self) -> Table:
+        """Which episodes have a `trace`, objects' `points`, and `masks` that those lie on."""
+        return self.annotated.table("marks", dict.fromkeys(("trace", "points", "masks"), pa.bool_()), _marks)
+
     def plan(self, episode: int, step: int) -> Plan:
         annotation = self.annotation(episode)
         assert annotation
@@ -60,6 +65,11 @@ def _summary(annotation: Annotation, episode: Episode) -> Iterator[dict[str, Any
     }
 
 
+def _marks(annotation: Annotation, episode: Episode) -> Iterator[dict[str, Any]]:
+    has = annotation.fields
+    yield {"trace": "trace" in has, "points": bool(has & {"masks", "object_box"}), "masks": "masks" in has}
+
+
 class Data(NamedTuple):
     sources: Sequence[ClipSource]
     notes: Sequence[Notes | None]
@@ -76,7 +86,8 @@ class Data(NamedTuple):
 
     def fingerprints(self, config: AnnotatedConfig) -> list[str]:
         """Of the annotations, if they are read."""
-        return [notes.table.fingerprint for notes in self.notes if notes and config.reads_annotations]
+        read = [notes for notes in self.notes if notes and config.reads_annotations]
+        return [one.table.fingerprint + ("" if config.needs_annotations else one.marks.fingerprint) for one in read]
 
     def seen(self, seen: Seen) -> np.ndarray:
         """The ids of the episodes that a model may have trained on."""

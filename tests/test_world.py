@@ -120,6 +120,7 @@ def test_imagine_writes_the_truth_the_control_and_the_prediction(run, annotated,
         ({"trace": np.zeros((7, 3))}, r"shape \[steps, 2\]"),
         ({"actions": np.full((6, 1), 0.0)}, "actions must have the shape"),
         ({"length": 0}, "nearest valid value is 1"),
+        ({"length": 2.0}, "whole number"),
         ({"length": 10**9}, "limit is 10,000"),
         ({"frames": np.zeros((8, 8, 3))}, "uint8"),
         ({"frames": None}, "dropout.history"),
@@ -131,7 +132,14 @@ def test_bad_input_in_python(world, given, message):
         world.stream(**{"frames": np.zeros((8, 8, 3), np.uint8)} | given)
 
 
-def test_bad_input_to_the_commands(run, annotated, squares, finished, tmp_path, capsys):
+def test_a_condition_that_no_data_had_is_refused(squares, tmp_path):
+    run = helpers.train(squares, tmp_path / "run", **SETTINGS | {"steps": 0, "eval__clips": 0})
+    assert stored.open_world(run).model.config.conditions == "text,actions"
+    with pytest.raises(UserError, match="trained without trace"):
+        robointer_jax.load_world(run).stream(np.zeros((8, 8, 3), np.uint8), trace=np.zeros((7, 2)))
+
+
+def test_bad_input_to_the_commands(run, annotated, squares, tmp_path, capsys):
     def imagine(*words, model=run, data=annotated):
         return helpers.refusal(capsys, ["imagine", model, "--data", data, "--output", tmp_path / "out.mp4", *words])
 
@@ -139,7 +147,7 @@ def test_bad_input_to_the_commands(run, annotated, squares, finished, tmp_path, 
     assert "nearest valid --frames is 2" in imagine("--step", 16, "--frames", 3)
     assert "nearest valid value is 9" in imagine("--episode", 10)
     assert "no recorded trace" in imagine("--trace", "recorded", data=squares)
-    assert "not a world model" in imagine(model=finished)
+    assert "not a world model" in imagine(model=find_vae("random"))
     for changes, message in (
         ({"image_size": 10}, "nearest valid values are 8 and 12"),
         ({"conditions": "text,mask"}, "no condition 'mask'"),

@@ -16,7 +16,6 @@ def get_config() -> ConfigDict:
         pretrained="", width=128, layers=3, heads=4, mlp_width=384, time_width=64, context=0, change=0.3
     )
     config.text.update(model="google-t5/t5-small", tokens=16)
-    config.control.encoder = "patches"
     config.sampling.steps = 4
     config.eval.update(clips=48, windows=5)
     config.optimizer.update(learning_rate=4e-3, warmup_fraction=0.03, final_fraction=0.05)

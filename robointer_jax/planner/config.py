@@ -17,7 +17,8 @@ FIELDS = (
     "grasp_pose",
     "trace",
 )
-MOVABLE = ("annotations.frames", "annotations.idle", "annotations.validation")  # An evaluation may change these.
+# An evaluation may change these.
+MOVABLE = ("annotations.frames", "annotations.masks", "annotations.idle", "annotations.validation")
 _READ = ("camera", "skip_damaged", "held_out_fraction")  # Of the settings under `data`.
 
 
@@ -40,6 +41,7 @@ class AnnotationConfig:
     """What `open_annotations` may need besides a path."""
 
     frames: str = ""
+    masks: str = ""
     idle: str = ""
     validation: str = ""
 

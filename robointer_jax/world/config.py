@@ -39,7 +39,7 @@ class TextConfig:
 
 @dataclasses.dataclass(frozen=True)
 class ControlConfig:
-    encoder: Literal["vae", "patches"] = "vae"
+    encoder: Literal["vae", "patches"] = "patches"
     perturbation: Perturbation = Perturbation()  # noqa: RUF009
 
 

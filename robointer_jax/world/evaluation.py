@@ -8,6 +8,7 @@ import numpy as np
 from robointer_jax.planner.config import MOVABLE
 from robointer_jax.sources import Data, reopen_data
 from robointer_jax.world import scores, stored, trials
+from robointer_jax.world.config import WorldConfig
 from robointer_jax.world.predicting import Predictor
 from robointer_jax.world.trials import CEILING, LAST_FRAME, Film, Trial
 from visuomotor import cluster, hosts
@@ -17,6 +18,7 @@ from visuomotor.policy.scores import Rows, Score, write_results
 from visuomotor.report import run as run_report
 from visuomotor.report.page import Picture, Section, filmstrip, write_page
 from visuomotor.report.table import Table
+from visuomotor.settings import validate
 from visuomotor.storage import PathLike, any_path
 from visuomotor.train.reopening import opened_with
 from visuomotor.train.run_folder import Run
@@ -40,7 +42,7 @@ def evaluate(
         raise UserError("--grids is a study of tokenizers, and this run is a world model.")
     with cluster.together(any_path(workdir)):
         model = stored.of_run(run := opened_with(workdir, overrides, [*_CHANGEABLE, *MOVABLE])).model
-        return evaluate_run(run, reopen_data(run, model.config, data, model.frames))
+        return evaluate_run(run, reopen_data(run, validate(WorldConfig, run.record["config"]), data, model.frames))
 
 
 def evaluate_run(run: Run, data: Data) -> dict[str, Any]:

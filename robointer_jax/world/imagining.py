@@ -129,8 +129,12 @@ def _recorded(world: World, scene: Scene, length: int, needs_trace: bool) -> dic
 def _dataset(stored: StoredWorld, path: str, wanted: Imagining) -> Data:
     """One that the model trained on is read as it was then."""
     settings = DataConfig(wanted.camera, skip_damaged=stored.model.config.data.skip_damaged)
-    config = AnnotatedConfig(data=settings, annotations=AnnotationConfig(wanted.frames_from))
-    data = open_data([path], config, {one["name"]: one for one in stored.record["sources"]})
+    config = AnnotatedConfig(data=settings, annotations=AnnotationConfig(wanted.frames_from, wanted.masks))
+    try:
+        data = open_data([path], config, {one["name"]: one for one in stored.record["sources"]})
+    except UserError as error:  # Its messages name a config's keys.
+        text = str(error).replace("--config.annotations.frames", "--frames-from")
+        raise UserError(text.replace("--config.data.camera", "--camera")) from error
     if len(data.sources) > 1:
         raise UserError(f"{path} holds {len(data.sources)} datasets. Give one of them.")
     return data

@@ -85,6 +85,8 @@ class World:
         arrays = {name: self._checked(name, values) for name, values in given.items() if values is not None}
         pace, stride = self.predictor.model.vae.pace, self.stride
         if length is not None:
+            if not isinstance(length, int | np.integer):
+                raise UserError(f"The number of frames must be a whole number, not {length!r}.")
             require_multiple("The number of frames", length, pace, pace, f"the VAE makes {pace} at a time")
         for name, values in arrays.items():
             now = int(name != "actions")

@@ -16,6 +16,7 @@ from visuomotor.backbones.vae_weights import blank_encoder
 from visuomotor.backbones.wan import Wan, WanShape
 from visuomotor.nn import flow
 from visuomotor.nn.convolution import convolution_dtype
+from visuomotor.nn.placement import BATCH, TENSOR, split
 from visuomotor.nn.precision import resolve_dtype
 from visuomotor.nn.trees import Params
 from visuomotor.train.outline import Outline
@@ -107,7 +108,7 @@ class WorldModel:
         given = jax.tree.map(jnp.logical_and, batch["given"], Given(history, *(one & together for one in others)))
         if self.encodes_controls:
             vae = Vae(self.vae, lambda name, *_: state["vae"][name], convolution_dtype(self.config.dtype))
-            batch = batch | {"control": vae.encode(batch["control"])}
+            batch = batch | {"control": vae.encode(split(batch["control"], BATCH, None, TENSOR))}
         times = flow.shifted(flow.draw_times(keys[1], len(clean)), self.config.shift)
         target = jax.random.normal(keys[2], clean.shape) - clean
         embedded = self.embedded(params, batch | {"given": given})

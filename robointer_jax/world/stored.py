@@ -26,7 +26,7 @@ from visuomotor.train.run_folder import Run, find_trained, open_run
 
 FORMAT_VERSION = 1
 VAE, TEXT = "vae", "text"  # Folders within a run's backbone, or an export.
-_IDS, _SHARED = "trained_ids", ("config", "widths", "action_ranges")  # With a run.json.
+_IDS, _SHARED = "trained_ids", ("config", "widths", "learned", "action_ranges")  # With a run.json.
 
 
 class Source(NamedTuple):
@@ -51,7 +51,9 @@ class StoredWorld:
 
     @functools.cached_property
     def model(self) -> WorldModel:
-        config = without_recomputing(validate(WorldConfig, self.record["config"]))
+        """It takes only the conditions that it has learned."""
+        settings = self.record["config"] | {"conditions": ",".join(self.record["learned"])}
+        config = without_recomputing(validate(WorldConfig, settings))
         return WorldModel(config, vae_import.read_shape(self.folder / VAE), **self.record["widths"])
 
     @property

@@ -13,13 +13,13 @@ from ml_collections import ConfigDict
 from robointer_jax.sources import Data, open_data
 from robointer_jax.world import stored
 from robointer_jax.world.batches import Batches
-from robointer_jax.world.config import WorldConfig
+from robointer_jax.world.config import CONDITIONS, WorldConfig
 from robointer_jax.world.evaluation import evaluate_run
 from robointer_jax.world.model import WorldModel
 from robointer_jax.world.stored import TEXT, VAE
 from visuomotor import cluster, hosts
 from visuomotor.backbones import hub, t5_import, vae_import, wan_import
-from visuomotor.backbones.codec import Codec, require_multiple
+from visuomotor.backbones.codec import require_multiple
 from visuomotor.backbones.vae import VaeShape
 from visuomotor.backbones.vocabulary import VOCABULARY
 from visuomotor.backbones.wan import PATCH
@@ -69,19 +69,15 @@ def trained(config: WorldConfig, paths: Paths, path: Path) -> Iterator[tuple[Run
     before = checked_run(path, config)
     mesh = make_mesh(config.mesh, config.batch_size, config.compute.microbatches)
     use_compilation_cache()
-    parent, (vae, text) = parent_run(config, before), _frozen(config, before)
-    model = _model(config, (codec := Codec(vae, config.dtype)).shape, t5_import.t5_width(str(text)))
-    words = (t5_import.vocabulary_of(text) / VOCABULARY).read_bytes()
-    inputs: dict[str, Any] = {
-        "vae": codec.fingerprint,
-        "text": digest(hub.fingerprint(t5_import.weights_of(text)), words),
-    }
+    parent, (vae, text, inputs) = parent_run(config, before), _frozen(config, before)
+    model = _model(config, vae_import.read_shape(vae), t5_import.read_shape(text).width)
     start = _start(model, parent, inputs) if not (before and before.saved_steps()) else None
     data = open_data(paths, config, before.record["inputs"]["data"] if before else None, model.frames)
     model = dataclasses.replace(model, action_width=action_width(data.sources))
 
     def decide(splits: Sequence[Split]) -> dict[str, Any]:
-        return {"widths": {"text_width": model.text_width, "action_width": model.action_width}}
+        widths = {"text_width": model.text_width, "action_width": model.action_width}
+        return {"widths": widths, "learned": _learned(config, data, parent)}
 
     spans, split = [Span("world", 0, config.steps)], functools.partial(data.splits, config)
     inputs |= {"plans": data.fingerprints(config)}
@@ -92,13 +88,24 @@ def trained(config: WorldConfig, paths: Paths, path: Path) -> Iterator[tuple[Run
         yield run, data
 
 
-def _frozen(config: WorldConfig, before: Run | None) -> tuple[Path, Path]:
-    """The VAE's folder and the text encoder's. A run that resumes has its own copies, and needs no network."""
+def _frozen(config: WorldConfig, before: Run | None) -> tuple[Path, Path, dict[str, Any]]:
+    """The VAE's folder, the text encoder's, and their fingerprints. A run that resumes has its own copies."""
     if before and hub.has_model(before.backbone / TEXT):
-        theirs = validate(WorldConfig, before.record["config"])
+        theirs, names = validate(WorldConfig, before.record["config"]), before.record["inputs"]
         if (theirs.vae, theirs.text.model) == (config.vae, config.text.model):
-            return before.backbone / VAE, before.backbone / TEXT
-    return vae_import.find_vae(config.vae), t5_import.find_t5(config.text.model)
+            return before.backbone / VAE, before.backbone / TEXT, {key: names[key] for key in ("vae", "text")}
+    vae, text = vae_import.find_vae(config.vae), t5_import.find_t5(config.text.model)
+    words = (t5_import.vocabulary_of(text) / VOCABULARY).read_bytes()
+    return vae, text, {"vae": hub.fingerprint(vae), "text": digest(hub.fingerprint(t5_import.weights_of(text)), words)}
+
+
+def _learned(config: WorldConfig, data: Data, parent: Run | None) -> list[str]:
+    """The config's conditions that the data has, or that the parent learned. Any other would be ignored."""
+    found = {"text", *(parent.record["learned"] if parent else ())}
+    found |= {"actions" for source in data.sources if source.dataset.action_dim}
+    for notes in filter(None, data.notes if config.reads_annotations else ()):
+        found |= {name for name in ("trace", "points") if notes.marks.rows[name].to_numpy().any()}
+    return [name for name in CONDITIONS if name in found and config.takes(name)]
 
 
 def _start(model: WorldModel, parent: Run | None, inputs: dict[str, str]) -> Callable[[Params], Params] | None:

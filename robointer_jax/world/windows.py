@@ -39,7 +39,7 @@ class Steering(NamedTuple):
 
 def text_states(config: WorldConfig, folder: Path) -> TextStates:
     """Padded with zeros, as Wan's are. An empty instruction is all zeros, which stands for none."""
-    encoder = functools.cache(lambda: TextEncoder(folder, config.text.tokens, config.dtype))
+    encoder = functools.cache(lambda: TextEncoder(folder, config.text.tokens, config.dtype, split=True))
 
     def states(texts: Sequence[str]) -> np.ndarray:
         texts = [" ".join(text.split()) for text in texts]

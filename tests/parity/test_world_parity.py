@@ -72,6 +72,7 @@ def test_a_run_starts_as_wan_whatever_its_new_inputs_are(pipeline, squares, tmp_
     own = {f"model.{key}": value for key, value in WAN.items()} | dict.fromkeys(("vae", "text.model"), name)
     own |= {"model.pretrained": name, "steps": 0, "batch_size": 2, "mesh.fsdp": 1, "dtype": "float32", "every": 8}
     own |= {"image_size": 16, "history": 1, "future": 2, "text.tokens": 6, "eval.clips": 0}
+    own |= {"control.encoder": "vae"}
     training.train(load_config("world/1_3b", own), squares, tmp_path / "run")
     world, rng = stored.open_world(tmp_path / "run"), np.random.default_rng(0)
 

@@ -33,12 +33,16 @@ def is_hub_name(name: str) -> bool:
 
 def find_model(name: str, *extras: str) -> Path:
     """A folder, or a hub model's, downloaded once with any further files that match `extras`."""
+    return _fetched(name, ["config.json", "*.safetensors", *extras])
+
+
+def _fetched(name: str, patterns: list[str]) -> Path:
     if (folder := any_path(name)).is_dir():
         return folder
     if not is_hub_name(name):
         raise UserError(f"The model '{name}' is neither a folder nor a hub name such as facebook/dinov2-small.")
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=["config.json", "*.safetensors", *extras]))
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
     except Exception as error:  # The hub client passes on its transport's errors as they are.
         reason = str(error).strip().partition("\n")[0]
         raise UserError(
@@ -47,9 +51,17 @@ def find_model(name: str, *extras: str) -> Path:
         ) from error
 
 
-def find_part(name: str, part: str, *extras: str) -> Path:
-    """A model, or the subfolder `part` of a diffusers pipeline."""
-    return part_of(find_model(name, f"{part}/config.json", *extras), part)
+def find_pipeline(name: str, *parts: str) -> Path | None:
+    """The folder of a diffusers pipeline with those subfolders, if it is one. No other part is downloaded."""
+    folder = _fetched(
+        name, ["config.json", *(f"{part}/*.{kind}" for part in parts for kind in ("json", "safetensors"))]
+    )
+    return folder if all((folder / part).is_dir() for part in parts) else None
+
+
+def find_part(name: str, part: str) -> Path:
+    """A model, or that part of a pipeline."""
+    return pipeline / part if (pipeline := find_pipeline(name, part)) else find_model(name)
 
 
 def part_of(folder: Path, part: str) -> Path:

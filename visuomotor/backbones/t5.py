@@ -35,7 +35,7 @@ class T5Encoder(nn.Module):
         self, tokens: Int[Array, "batch tokens"], mask: Bool[Array, "batch tokens"]
     ) -> Float[Array, "batch tokens width"]:
         shape, init = self.shape, nn.initializers.normal(1.0)
-        x = self.param("words", init, (shape.vocabulary, shape.width))[tokens]
+        x = self.param("words", init, (shape.vocabulary, shape.width))[tokens].astype(np.float32)
         tables = 1 if shape.shares_offsets else shape.layers
         by_offset = self.param("offsets", init, (tables, shape.buckets, shape.block.heads))
         buckets = offset_buckets(tokens.shape[1], shape.buckets, shape.max_distance)

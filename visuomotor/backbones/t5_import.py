@@ -29,8 +29,7 @@ _RANDOM_CONFIG = {
 def find_t5(name: str) -> Path:
     """A T5 or a diffusers pipeline with one, by folder or hub name; or `random`, which is tiny and reads bytes."""
     if name != hub.RANDOM:
-        folder = hub.find_model(name, "text_encoder/config.json", f"*{vocabulary.VOCABULARY}")
-        return folder if weights_of(folder) != folder else vocabulary.find_with_vocabulary(name)
+        return hub.find_pipeline(name, "text_encoder", "tokenizer") or vocabulary.find_with_vocabulary(name)
     if not hub.has_model(folder := local_cache() / "random-t5-v1"):
         vocabulary.write_byte_vocabulary(folder)
         hub.write_random(folder, _RANDOM_CONFIG, functools.partial(_convert, _shape(_RANDOM_CONFIG)))
@@ -39,7 +38,7 @@ def find_t5(name: str) -> Path:
 
 def t5_width(name: str) -> int:
     """The presets' models are known without a download."""
-    return 4096 if re.fullmatch(hub.WAN_MODELS, name) else _WIDTHS.get(name) or _read_shape(find_t5(name)).width
+    return 4096 if re.fullmatch(hub.WAN_MODELS, name) else _WIDTHS.get(name) or read_shape(find_t5(name)).width
 
 
 def weights_of(folder: Path) -> Path:
@@ -51,13 +50,13 @@ def vocabulary_of(folder: Path) -> Path:
 
 
 def load_t5(folder: Path) -> tuple[T5Shape, Params]:
-    shape = _read_shape(folder)
+    shape = read_shape(folder)
     with hub.open_tensors(hub.local_model(weights_of(folder))) as tensors:
         tensors.drop("decoder.", "lm_head.", "encoder.embed_tokens.")  # The last is a copy of `shared`.
         return shape, _convert(shape, tensors.take)
 
 
-def _read_shape(folder: Path) -> T5Shape:
+def read_shape(folder: Path) -> T5Shape:
     return hub.read_shape(weights_of(folder), "T5", ("t5", "umt5"), _shape)
 
 

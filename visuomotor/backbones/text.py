@@ -14,6 +14,7 @@ from visuomotor.backbones.t5 import T5Encoder
 from visuomotor.backbones.t5_import import load_t5, vocabulary_of
 from visuomotor.backbones.vocabulary import read_vocabulary
 from visuomotor.nn.precision import resolve_dtype
+from visuomotor.train.mesh import for_inference
 
 log = logging.getLogger(__name__)
 
@@ -24,10 +25,12 @@ _CACHE_BYTES = 2**28
 class TextEncoder:
     """Safe to call from any thread. Recent texts are remembered, since a dataset repeats its instructions."""
 
-    def __init__(self, folder: Path, tokens: int, dtype: str = "auto") -> None:
+    def __init__(self, folder: Path, tokens: int, dtype: str = "auto", split: bool = False) -> None:
+        """`split` shares a large encoder among this host's devices, on which no training step may then be running."""
         shape, params = load_t5(folder)
         model = T5Encoder(shape, resolve_dtype(dtype))
-        self.width, self._params = shape.width, jax.device_put(params, jax.local_devices()[0])
+        self.width = shape.width
+        self._params = for_inference(params, model.dtype) if split else jax.device_put(params, jax.local_devices()[0])
         self._encode = jax.jit(lambda params, *text: model.bind({"params": params})(*text).astype("float16"))
         self._vocabulary = read_vocabulary(vocabulary_of(folder))
         self._vocabulary.enable_truncation(tokens)

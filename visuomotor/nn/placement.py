@@ -35,11 +35,11 @@ def targeting(name: str) -> Iterator[None]:
 def spec_of(shape: tuple[int, ...], *axes: tuple[str, ...] | None) -> PartitionSpec:
     """Each leading dimension over its mesh axes, where it divides evenly."""
     pairs = zip(shape, axes, strict=False)
-    return PartitionSpec(*(names if names and divides(size, names) else None for size, names in pairs))
+    return PartitionSpec(*(names if names and size % ways(names) == 0 else None for size, names in pairs))
 
 
-def divides(size: int, axes: tuple[str, ...]) -> bool:
-    return size % math.prod(jax.sharding.get_abstract_mesh().shape.get(name, 1) for name in axes) == 0
+def ways(axes: tuple[str, ...]) -> int:
+    return math.prod(jax.sharding.get_abstract_mesh().shape.get(name, 1) for name in axes)
 
 
 def is_split() -> bool:

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from visuomotor.config import ComputeConfig
 from visuomotor.nn.attention import attend, in_windows, masking
 from visuomotor.nn.layers import ACTIVATIONS, Dense, layer_norm, rotated
-from visuomotor.nn.placement import BATCH, TENSOR, divides, platform, split
+from visuomotor.nn.placement import BATCH, TENSOR, platform, split, ways
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float, Int
@@ -138,15 +138,17 @@ class Block(nn.Module):
             if shape.qk_norm and not name.endswith("value"):
                 y = nn.RMSNorm(shape.epsilon, jnp.float32, name=f"{name}_norm")(y)
             y = y.reshape(*inputs.shape[:2], count, -1)
-            return split(y, BATCH, *((None, TENSOR) if divides(count, TENSOR) else (by_tokens,)))
+            if shape.long:  # Empty heads make up a whole number for each device, since no fused kernel splits tokens.
+                y = jnp.pad(y, [(0, 0), (0, 0), (0, -count % ways(TENSOR)), (0, 0)])
+            return split(y, BATCH, None, TENSOR)
 
         def mixed(name: str, query: Array, memory: Memory, bias: Bias | None) -> Array:
             attention = functools.partial(attend, dtype=self.dtype, kernel=self.attention)
             y = (attention if windows is None else functools.partial(in_windows, attention, windows))(
                 query, *memory, bias=bias
             )
-            y = y.reshape(*query.shape[:2], -1)
-            return dense(name, width, split(y, BATCH, TENSOR) if shape.long else y)
+            y = split(y, BATCH, TENSOR)[:, :, : shape.heads] if shape.long else y
+            return dense(name, width, y.reshape(*query.shape[:2], -1))
 
         def scaled(name: str, update: Array) -> Array:
             return update * self.param(name, nn.initializers.ones, (width,)) if shape.layer_scale else update
