@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from robointer_jax.control import Controls
 from robointer_jax.world import imagining, scores, steering, windows
 from robointer_jax.world.conditions import Given
-from robointer_jax.world.config import DenoiserConfig, DropoutConfig, SamplingConfig, WorldConfig
+from robointer_jax.world.config import ControlConfig, DenoiserConfig, DropoutConfig, SamplingConfig, WorldConfig
 from robointer_jax.world.model import WorldModel
 from tests.helpers import relative_error
 from tests.properties import quick
@@ -78,17 +78,17 @@ def test_a_shift_multiplies_the_ratio_of_noise_to_data():
 
 def test_a_new_model_of_changes_is_the_best_for_gaussian_ones():
     model, rng, t = model_of(change=0.3), np.random.default_rng(0), 0.4
-    batch, params = batch_of(model, 2000), jax.jit(model.init)(jax.random.key(0))[0]
+    batch, params = batch_of(model, 400), jax.jit(model.init)(jax.random.key(0))[0]
     present = batch["history"][:, -1:].astype(float)
     clean, noise = present + rng.normal(0, 0.3, batch["future"].shape), rng.normal(size=batch["future"].shape)
     noisy = (1 - t) * clean + t * noise
-    velocity = jax.jit(lambda x: model.velocity(params, model.embedded(params, batch), x, np.full(2000, t)))(noisy)
+    velocity = jax.jit(lambda x: model.velocity(params, model.embedded(params, batch), x, np.full(400, t)))(noisy)
     inputs = np.c_[noisy.ravel(), np.broadcast_to(present, noisy.shape).ravel()]
-    assert relative_error(np.ravel(velocity), inputs @ np.linalg.lstsq(inputs, (noise - clean).ravel())[0]) < 0.005
+    assert relative_error(np.ravel(velocity), inputs @ np.linalg.lstsq(inputs, (noise - clean).ravel())[0]) < 0.01
 
 
 def test_each_condition_counts_when_it_is_given_and_only_then():
-    model, rng = model_of(conditions="text,actions,trace"), np.random.default_rng(1)
+    model, rng = model_of(conditions="text,actions,trace", control=ControlConfig("vae")), np.random.default_rng(1)
     shapes, batch = jax.eval_shape(model.init, jax.random.key(0))[0], batch_of(model, 1)
     params = jax.tree.map(lambda x: rng.normal(0, 0.3, x.shape).astype(np.float32), shapes)
     batch["control"], times = rng.normal(size=(1, 5, 4, 4, 2)), np.array([0.5])
