@@ -11,6 +11,7 @@ import pytest
 from ml_collections import ConfigDict
 
 import robointer_jax.executor
+import robointer_jax.world
 import terra_jax
 import uvt_jax
 import visuomotor.policy
@@ -113,3 +114,18 @@ def test_a_stored_planner_its_export_and_its_executor(tmp_path, monkeypatch):
     )
     config = json.loads(Path("executor/run.json").read_text())["config"]
     assert robointer_jax.executor.train(ConfigDict(config | {"steps": 41}), "data", "executor")["step"] == 41
+
+
+def test_a_stored_world_model_its_export_and_the_executor_that_it_guides(tmp_path, monkeypatch):
+    shutil.unpack_archive(Path(__file__).parent / "stored" / "worlds_v1.zip", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    expected, trace = np.load("expected.npz"), np.linspace((0.2, 0.2), (0.8, 0.6), 7)
+    request = request_at(visuomotor.open_dataset("data")[0], 3) | {"prompt": "tidy up"}
+    for name in ("world", "executor/backbone/world"):
+        video = robointer_jax.load_world(name).imagine(request["observation/primary"], "tidy up", trace=trace)
+        np.testing.assert_allclose(video, expected["video"].astype(int), atol=2)
+    actions = visuomotor.load_policy("executor").infer(request)["actions"]
+    np.testing.assert_allclose(actions, expected["actions"], atol=0.01)
+    config = json.loads(Path("world/run.json").read_text())["config"]
+    config["eval"]["clips"] = 0
+    assert robointer_jax.world.train(ConfigDict(config | {"steps": 9}), "data", "world")["step"] == 9

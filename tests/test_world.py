@@ -1,7 +1,9 @@
 """A tiny world model: its columns, its run, and each door to it."""
 
 import json
+import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import PIL.Image
@@ -159,3 +161,10 @@ def test_bad_input_to_the_commands(run, annotated, squares, tmp_path, capsys):
     assert not list(tmp_path.iterdir())
     with pytest.raises(UserError, match="nearest valid values are 3 and 5"):
         Codec(find_vae("random-wan")).encode(np.zeros((1, 4, 8, 8, 3), np.uint8))
+
+
+def test_the_manuals_example(run, monkeypatch):
+    [example] = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs/world.md").read_text(), re.DOTALL)
+    monkeypatch.chdir(run.parent)
+    exec(example, scope := {"image": np.zeros((30, 40, 3), np.uint8)})
+    assert scope["video"].shape == (6, 8, 8, 3)
