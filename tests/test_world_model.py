@@ -1,5 +1,6 @@
 """The world model's parts, against formulas."""
 
+import cv2
 import jax
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from robointer_jax.world import imagining, scores, steering, windows
 from robointer_jax.world.conditions import Given
 from robointer_jax.world.config import ControlConfig, DenoiserConfig, DropoutConfig, SamplingConfig, WorldConfig
 from robointer_jax.world.model import WorldModel
-from tests.helpers import relative_error
+from tests.helpers import moving_square, relative_error
 from tests.properties import quick
 from visuomotor.backbones.codec import require_multiple
 from visuomotor.backbones.vae import VaeShape
@@ -133,10 +134,11 @@ def test_a_still_background_does_not_flatter_the_moving_region():
     assert set(scores.clip_scores(truth, truth, moving & False, None)) == {"psnr", "ssim"}
 
 
-def test_the_gripper_is_found_where_it_went():
-    present = np.random.default_rng(0).integers(0, 256, (96, 96, 3), np.uint8)
-    found = steering.located(present, np.array([0.5, 0.4]), np.roll(present, (7, -5), (0, 1)))
-    np.testing.assert_allclose(found, [0.5 - 5 / 96, 0.4 + 7 / 96])
+def test_a_blurred_square_is_found_where_it_is():
+    *known, new = (moving_square(seed, 60) for seed in range(30))
+    frames, points = (np.concatenate([one["observation"][key] for one in known]) for key in ("image", "state"))
+    found = steering.locator(frames, points)([cv2.blur(frame, (5, 5)) for frame in new["observation"]["image"]])
+    assert np.median(np.linalg.norm(found - new["observation"]["state"], axis=1)) < 2
 
 
 @quick

@@ -98,7 +98,8 @@ def reproduce(
         worlds = {name: Predictor(stored.of_run(run), base.codec) for name, run in runs.items()}
         if not (horizons := trials.horizons(base, opened, 0, runs[STEERED].splits()[0].held_out)):
             raise UserError("No clip is held out. Raise --config.episodes, in a new workdir.")
-        return _compared(folder, seed, worlds, horizons)
+        locate = steering.gripper_locator(opened, runs[STEERED].splits()[0].train, base.config.image_size)
+        return _compared(folder, seed, worlds, horizons, locate)
 
 
 def _remembered(folder: Path, worlds: Mapping[str, Predictor], name: str, work: Callable[[], Any]) -> Any:
@@ -111,7 +112,9 @@ def _remembered(folder: Path, worlds: Mapping[str, Predictor], name: str, work: 
     return read_json(file)
 
 
-def _compared(folder: Path, seed: int, worlds: Mapping[str, Predictor], horizons: dict[str, Trial]) -> dict[str, Any]:
+def _compared(
+    folder: Path, seed: int, worlds: Mapping[str, Predictor], horizons: dict[str, Trial], locate: steering.Locator
+) -> dict[str, Any]:
     remembered, short = functools.partial(_remembered, folder, worlds), horizons[""]
 
     def scored(name: str, trial: Trial, film: trials.Film) -> Scores:
@@ -141,7 +144,7 @@ def _compared(folder: Path, seed: int, worlds: Mapping[str, Predictor], horizons
     saved = _gain(short, losses[EXACT], losses[STEERED])
     findings.append(verdict("Training with perturbations", "without", *saved, "dB kept under noisy controls"))
     steered = {name: worlds[name] for name in ("trace", "no_control")}
-    followed = remembered("steering", lambda: steering.under_other_traces(short, steered))
+    followed = remembered("steering", lambda: steering.under_other_traces(short, steered, locate))
     if followed:
         findings.append(
             "Given another episode's trace, the gripper ends {to_other_trace:.1f} pixels from its end, and "

@@ -1,5 +1,6 @@
 """Held-out clips on which any world model with the same windows is scored, beside the last frame and the VAE."""
 
+import copy
 import functools
 import itertools
 import logging
@@ -58,6 +59,11 @@ class Trial:
 
     def __len__(self) -> int:
         return len(self.picks.start)
+
+    def ends(self) -> "Trial":
+        """The same clips, with only each window's last frame."""
+        (other := copy.copy(self))._shown = slice(-1, None)
+        return other
 
     def frames(self, rows: np.ndarray) -> Clips:
         return read_clips([self.source], self.picks.take(rows), self._world.config.image_size)
