@@ -34,7 +34,9 @@ def model_of(size, dtype):
 def ours(size, dtype):
     from benchmarks.accelerator import peak_flops, time_world
 
-    return time_world(model_of(size, dtype), peak_flops(), REPEATS)
+    before = peak_flops()
+    found, peak = time_world(model_of(size, dtype), before, REPEATS), max(before, peak_flops())  # It may have been low.
+    return {work: one | {"share_of_peak": one["share_of_peak"] * before / peak} for work, one in found.items()}
 
 
 def peer(size, dtype):
