@@ -208,7 +208,7 @@ def test_a_policys_other_models_must_be_within_the_hosts_reach(world, key):
 @pytest.mark.parametrize("key", ["vae", "text.model", "model.pretrained", "annotations.masks"])
 def test_a_world_models_parts_must_be_too(world, key):
     with pytest.raises(UserError, match=f"{key} is ./model, which the hosts cannot see"):
-        launch("tpu", config="world/small", **{key: "./model"})
+        launch("tpu", config="world/1_3b", **{"mesh.fsdp": 1, "eval.lpips": "", key: "./model"})
 
 
 def test_a_missing_or_failing_program_is_named(world):
