@@ -41,7 +41,7 @@ def test_every_row_has_the_same_updates_clips_and_held_out_episodes():
         (["terra", "--config.episodes=0"], "Give datasets with --data"),
         (["terra", "--seed=-1"], "'seed' cannot be -1"),
         (["terra", "--data", "phone"], "phone has no actions, so no reader can score it"),
-        (["tera"], "no comparison named 'tera'. Choose one of: executors, planner, terra"),
+        (["tera"], "no comparison named 'tera'. Choose one of: executors, guidance, planner, terra"),
     ],
 )
 def test_a_mistake_is_named_before_any_work(tmp_path, monkeypatch, capsys, words, message):

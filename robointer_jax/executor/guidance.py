@@ -44,7 +44,7 @@ class Budget(worlds.Budget):
     """The comparison's own settings."""
 
     planner: str = ""
-    planner_steps: int = bounded(500, ge=0, le=10**9)
+    planner_steps: int = bounded(300, ge=0, le=10**9)
     worlds: str = ""
 
 
