@@ -9,10 +9,10 @@ from jaxtyping import Bool
 
 from robointer_jax import plans
 from robointer_jax.executor.config import EC_E2E, IM_MODULAR, TE_MODULAR, ExecutorConfig
-from visuomotor.backbones import smolvlm
 from visuomotor.backbones.chat import Chat, Encoded, Frame, Part, frame_of
 from visuomotor.backbones.speaker import require_room
 from visuomotor.backbones.vlm import Prompt
+from visuomotor.backbones.vlm_parts import lanczos
 from visuomotor.data.images import Image
 from visuomotor.errors import UserError
 
@@ -29,13 +29,15 @@ class Scene(NamedTuple):
 class Prompts:
     """It also serves as a policy's senses, whose text stays as it is."""
 
+    usual = None
+
     def __init__(self, config: ExecutorConfig, chat: Chat) -> None:
         self.config, self.chat, self.vlm, self.size = config, chat, chat.shape, config.vlm.image_size
 
     def resize(self, image: Image) -> Image:
-        return smolvlm.resize(image, (self.size, self.size))
+        return lanczos(image, (self.size, self.size))
 
-    def text(self, instructions: Sequence[str], filmed: np.ndarray) -> Sequence[str]:
+    def text(self, instructions: Sequence[str], *_: object) -> Sequence[str]:
         return instructions
 
     def frame(self, cameras: int, instructions: Sequence[str]) -> Frame:

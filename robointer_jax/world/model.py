@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from robointer_jax.world.conditions import Conditions, Embedded, Given
 from robointer_jax.world.config import WorldConfig
@@ -20,6 +19,7 @@ from visuomotor.nn.placement import BATCH, TENSOR, split
 from visuomotor.nn.precision import resolve_dtype
 from visuomotor.nn.trees import Params
 from visuomotor.train.outline import Outline
+from visuomotor.train.step import followed
 
 if TYPE_CHECKING:
     from jaxtyping import Array, PRNGKeyArray, Scalar
@@ -95,9 +95,7 @@ class WorldModel:
         return len(batch["future"])
 
     def averaged(self, state: Params, params: Params, step: Array) -> Params:
-        """The decay starts low, so that a short run's average is not mostly its first weights."""
-        decay = jnp.minimum(self.config.average, step / (10 + step))
-        return state | {"average": optax.incremental_update(params, state["average"], 1 - decay)}
+        return state | {"average": followed(state["average"], params, step, self.config.average)}
 
     def loss(self, params: Params, state: Params, batch: Batch, key: PRNGKeyArray) -> tuple[Scalar, tuple[Params, Any]]:
         """The history is clean, and has no part in it."""

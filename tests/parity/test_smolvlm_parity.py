@@ -10,13 +10,13 @@ import transformers
 
 from tests.helpers import relative_error
 from visuomotor import load_config
-from visuomotor.backbones import smolvlm
 from visuomotor.backbones.chat import Chat
 from visuomotor.backbones.generation import generate
 from visuomotor.backbones.pretrained import Pretrained, find_vlm, known_vlm
 from visuomotor.backbones.vlm import Prompt, Vlm
+from visuomotor.backbones.vlm_parts import QUESTION, lanczos
 from visuomotor.data import distractor
-from visuomotor.policy.senses import QUESTION, open_senses
+from visuomotor.policy.senses import open_senses
 from visuomotor.policy.training import settings_of
 
 NAME = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -36,7 +36,7 @@ def processor():
 
 
 def photograph(height, width, number=0):
-    return smolvlm.resize(distractor.load_film()[40 * number], (height, width))
+    return lanczos(distractor.load_film()[40 * number], (height, width))
 
 
 def processed(processor, images, question, **options):
@@ -87,7 +87,7 @@ def test_real_logits_from_a_policys_own_preprocessing(processor, monkeypatch, si
     senses = open_senses(settings_of(load_config("uvt/adapter", {"backbone.image_size": size})))
     assert senses.vlm == known_vlm(NAME)[1]
     images = [photograph(480, 640, number) for number in range(cameras)]
-    ids = senses.text(["Pick up the cap."], np.array([[True] * cameras + [False]]))  # With a camera that is absent.
+    ids = senses.text(["Pick up the cap."], np.array([[True] * cameras + [False]]), [()])  # One camera is absent.
     frames = np.stack([*map(senses.resize, images), np.zeros(senses.frame, np.uint8)])[None, : cameras + (size < 512)]
     ours = logits(senses.folder, ids.clip(0), ids >= 0, frames)[ids >= 0]
 

@@ -64,6 +64,8 @@ class Chat:
     """One turn of the user's, and one of the model's. Neither's text ever becomes a special token."""
 
     def __init__(self, vlm: Pretrained, image_size: int = 0) -> None:
+        self.view = functools.lru_cache(256)(lambda size, alone: vlm.family.view(vlm.shape, size, image_size, alone))
+        self.view((64, 64), True)  # Refuses a wrong model or `image_size` at once.
         self.shape, self._vocabulary = vlm.shape, read_vocabulary(vlm.folder)
         if not (image := self._vocabulary.id_to_token(vlm.shape.image_token)):
             raise UserError(f"The tokenizer in {vlm.folder} lacks the model's image token. Restore it.")
@@ -72,9 +74,7 @@ class Chat:
         self._special = {token.content: n for n, token in self._vocabulary.get_added_tokens_decoder().items()}
         self._marks = re.compile(f"({'|'.join(map(re.escape, sorted(self._special, key=len, reverse=True)))})")
         self._image, self._template = image, _template(vlm.folder)
-        self.view = functools.lru_cache(256)(lambda size, alone: vlm.family.view(vlm.shape, size, image_size, alone))
         self._pieces = functools.lru_cache(256)(self._render)
-        self.view((64, 64), True)  # Refuses a wrong `image_size` at once.
         try:
             asked, answered = (self._rendered((None,), [{"type": "text", "text": _ANSWER}] * n) for n in (0, 1))
             self._lead, rest = answered[len(asked) :].split(_ANSWER)

@@ -21,6 +21,8 @@ from visuomotor.storage import any_path, copy_files, is_remote, list_folder
 RANDOM = "random"  # In place of a model's name: a tiny untrained one that needs no download.
 WAN_MODELS = r"Wan-AI/Wan2\.1-T2V-(1\.3|14)B-Diffusers"  # Whose shapes are known without a download.
 MISMATCH = "The weights in {} do not match its config.json"
+_REMEDY = "Check the name, or give a folder with config.json and model.safetensors."
+_WEIGHTS = re.compile(r"(?!policy_(pre|post)processor).*\.safetensors")  # lerobot keeps statistics in such files too.
 
 Take = Callable[..., np.ndarray]  # A tensor, by its name and its expected shape.
 Params = dict[str, Any]
@@ -33,10 +35,10 @@ def is_hub_name(name: str) -> bool:
 
 def find_model(name: str, *extras: str) -> Path:
     """A folder, or a hub model's, downloaded once with any further files that match `extras`."""
-    return _fetched(name, ["config.json", "*.safetensors", *extras])
+    return fetched(name, ["config.json", "*.safetensors", *extras])
 
 
-def _fetched(name: str, patterns: list[str]) -> Path:
+def fetched(name: str, patterns: list[str], remedy: str = _REMEDY) -> Path:
     if (folder := any_path(name)).is_dir():
         return folder
     if not is_hub_name(name):
@@ -46,16 +48,13 @@ def _fetched(name: str, patterns: list[str]) -> Path:
     except Exception as error:  # The hub client passes on its transport's errors as they are.
         reason = str(error).strip().partition("\n")[0]
         raise UserError(
-            f"The model '{name}' is not a folder here, and the hub did not supply it ({reason}). Check the name, or "
-            "give a folder with config.json and model.safetensors."
+            f"The model '{name}' is not a folder here, and the hub did not supply it ({reason}). {remedy}"
         ) from error
 
 
 def find_pipeline(name: str, *parts: str) -> Path | None:
     """The folder of a diffusers pipeline with those subfolders, if it is one. No other part is downloaded."""
-    folder = _fetched(
-        name, ["config.json", *(f"{part}/*.{kind}" for part in parts for kind in ("json", "safetensors"))]
-    )
+    folder = fetched(name, ["config.json", *(f"{part}/*.{kind}" for part in parts for kind in ("json", "safetensors"))])
     return folder if all((folder / part).is_dir() for part in parts) else None
 
 
@@ -69,10 +68,15 @@ def part_of(folder: Path, part: str) -> Path:
 
 
 def model_files(folder: Path) -> list[Path]:
-    weights = [folder / name for name in list_folder(folder)[0] if name.endswith(".safetensors")]
+    weights = [folder / name for name in list_folder(folder)[0] if _WEIGHTS.fullmatch(name)]
     if not weights or not (folder / "config.json").exists():
         raise UserError(f"{folder} needs a config.json and a .safetensors file. Pickled weights are never loaded.")
     return [folder / "config.json", *weights]
+
+
+def kind_of(config: Mapping[str, Any]) -> Any:
+    """As transformers, diffusers or lerobot names it."""
+    return next((config[key] for key in ("model_type", "_class_name", "type") if key in config), None)
 
 
 def read_shape(folder: Path, family: str, model_types: Sequence[str], shape: Callable[[dict[str, Any]], T]) -> T:
@@ -80,7 +84,7 @@ def read_shape(folder: Path, family: str, model_types: Sequence[str], shape: Cal
     if not (path := folder / "config.json").exists():
         raise UserError(f"{folder} needs a config.json and a .safetensors file.")
     config = read_json(path)
-    if (kind := config.get("model_type", config.get("_class_name"))) not in model_types:
+    if (kind := kind_of(config)) not in model_types:
         raise UserError(f"{path} describes a '{kind}' model. Give a {family} model.")
     try:
         return shape(config)
@@ -210,9 +214,12 @@ def tensor_files(folder: Path) -> dict[str, Any]:
     """The mapped file that holds each tensor."""
     files: dict[str, Any] = {}
     for path in model_files(folder)[1:]:
-        try:
-            file = safetensors.safe_open(path, "numpy")
-        except safetensors.SafetensorError as error:
-            raise UserError(f"{path} is damaged ({error}). Download it again.") from error
-        files |= dict.fromkeys(file.keys(), file)
+        files |= dict.fromkeys((file := tensor_file(path)).keys(), file)
     return files
+
+
+def tensor_file(path: Path) -> Any:
+    try:
+        return safetensors.safe_open(path, "numpy")
+    except safetensors.SafetensorError as error:
+        raise UserError(f"{path} is damaged ({error}). Download it again.") from error

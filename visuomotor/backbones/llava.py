@@ -38,7 +38,7 @@ def _shape(config: Config) -> VlmShape:
     vision, text = _VISION_DEFAULTS | config["vision_config"], config["text_config"]
     tower = parts.siglip_shape(vision, final_norm=False)
     tied = bool(config.get("tie_word_embeddings") or text.get("tie_word_embeddings"))
-    own: Config = {"connector_width": text["hidden_size"], "newline": True, "tied": tied}
+    own: Config = {"connector_widths": (text["hidden_size"],), "newline": True, "tied": tied}
     return VlmShape(tower, 1, config.get("image_token_index", 151646), **own, **parts.decoder_shape(text, "qwen2"))
 
 
@@ -60,11 +60,6 @@ def _canvases(shape: VlmShape, image_size: int) -> list[Size]:
     return list(itertools.product(sides, sides))
 
 
-def _centred(image: Image, size: Size, colour: int) -> Image:
-    margins = [(room // 2, room - room // 2) for room in np.subtract(size, image.shape[:2])]
-    return np.pad(image, [*margins, (0, 0)], constant_values=colour)
-
-
 def _view(shape: VlmShape, size: Size, image_size: int, alone: bool) -> View:
     """The whole image, then the rows of a finer copy without its margins. One of several images has no such copy."""
     side, across, (height, width) = shape.tower.side, shape.tower.positions, size
@@ -76,10 +71,10 @@ def _view(shape: VlmShape, size: Size, image_size: int, alone: bool) -> View:
 
     def cut(image: Image) -> list[Image]:
         if not alone:
-            return [parts.resize(_centred(image, (max(size), max(size)), _GREY), tile)]
+            return [parts.resize(parts.centred(image, (max(size), max(size)), _GREY), tile)]
         scale = min(canvas[0] / height, canvas[1] / width)
         fitted = min(math.ceil(height * scale), canvas[0]), min(math.ceil(width * scale), canvas[1])
-        return [parts.resize(image, tile), *parts.squares(_centred(parts.resize(image, fitted), canvas, 0), side)]
+        return [parts.resize(image, tile), *parts.squares(parts.centred(parts.resize(image, fitted), canvas, 0), side)]
 
     canvas = max(_canvases(shape, image_size), key=worth)
     if not alone:

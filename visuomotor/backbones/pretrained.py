@@ -7,7 +7,7 @@ from pathlib import Path
 
 import ml_dtypes
 
-from visuomotor.backbones import hub, llava, qwen_vl, smolvlm, stored, vocabulary
+from visuomotor.backbones import hub, llava, pi05, prismatic, prismatic_run, qwen_vl, smolvlm, stored, vocabulary
 from visuomotor.backbones.hub import Params
 from visuomotor.backbones.vlm import VlmShape
 from visuomotor.backbones.vlm_parts import Config, Family
@@ -15,7 +15,12 @@ from visuomotor.errors import UserError
 from visuomotor.files import local_cache, read_json, write_json, write_text
 from visuomotor.storage import copy_files, list_folder
 
-FAMILIES = (smolvlm.FAMILY, qwen_vl.FAMILY, llava.FAMILY)
+FAMILIES = (smolvlm.FAMILY, qwen_vl.FAMILY, llava.FAMILY, prismatic.FAMILY, pi05.FAMILY)
+_RANDOM_BASES = {
+    f"{hub.RANDOM}-{name}": (module.FAMILY, config, module.SPECIAL_TOKENS)
+    for module in (prismatic, pi05)
+    for name, config in module.RANDOM.items()
+}
 _BESIDE = (".json", ".jinja", ".txt")  # A tokenizer's files, the chat template and the processor's settings.
 _RANDOM_CONFIG = smolvlm.describe((16, 32, 1, 2), (32, 64, 2, 4, 2), 128, 256 + len(smolvlm.SPECIAL_TOKENS), 256)
 _RANDOM_TEMPLATE = (
@@ -28,12 +33,13 @@ _RANDOM_TEMPLATE = (
 class Pretrained:
     folder: Path  # On this machine.
     read: Callable[[], Params] | None = None  # The weights, if they are not the folder's own.
+    borrowed: Path | None = None  # The folder of its tokenizer, if that is another.
 
     @functools.cached_property
     def family(self) -> Family:
         kinds = {kind: family for family in FAMILIES for kind in family.model_types}
-        names = " or ".join(family.name for family in FAMILIES)
-        return hub.read_shape(self.folder, names, list(kinds), lambda config: kinds[config["model_type"]])
+        names = f"{', '.join(family.name for family in FAMILIES[:-1])} or {FAMILIES[-1].name}"
+        return hub.read_shape(self.folder, names, list(kinds), lambda config: kinds[hub.kind_of(config)])
 
     @functools.cached_property
     def shape(self) -> VlmShape:
@@ -43,7 +49,7 @@ class Pretrained:
         """Leaves with a `shape`, which are read when they are indexed."""
         if self.read:
             return self.read()
-        spare = ("lm_head.", "language_model.lm_head.") if self.shape.tied else ()
+        spare = self.family.spare + ("lm_head.", "language_model.lm_head.") * self.shape.tied
         return stored.opened(self.folder, self.family.layout(self.shape), self.family.renames, spare)
 
     def describe_in(self, folder: Path, image_size: int) -> None:
@@ -72,19 +78,26 @@ def in_folder(folder: Path, read: Callable[[], Params] | None = None) -> Pretrai
 
 
 def find_vlm(name: str) -> Pretrained:
-    """A hub name, a folder, or `random`: a tiny untrained SmolVLM that reads bytes."""
+    """A hub name, a folder, or a tiny untrained model that reads bytes: `random` is a SmolVLM."""
+    if name in _RANDOM_BASES:
+        if not hub.has_model(folder := local_cache() / f"{name}-v1"):
+            write_random_vlm(folder, *_RANDOM_BASES[name])
+        return Pretrained(folder)
     if name == hub.RANDOM:
         if not hub.has_model(folder := local_cache() / "random-smolvlm-v2"):
             write_text(folder / "chat_template.jinja", _RANDOM_TEMPLATE)
             write_random_vlm(folder, smolvlm.FAMILY, _RANDOM_CONFIG, smolvlm.SPECIAL_TOKENS)
         return Pretrained(folder)
     folder = hub.find_model(name, *(f"*{suffix}" for suffix in _BESIDE))
-    _ = Pretrained(folder).shape  # Another architecture is refused by name, whatever else it lacks.
-    if not (folder / vocabulary.VOCABULARY).exists():
-        raise UserError(
-            f"The model '{name}' has no {vocabulary.VOCABULARY}. Save its fast tokenizer beside its weights."
-        )
-    return in_folder(folder)
+    if prismatic_run.is_run(folder):
+        return Pretrained(prismatic_run.assembled(name, folder))
+    _ = (vlm := Pretrained(folder)).shape  # Another architecture is refused by name, whatever else it lacks.
+    if (folder / (file := vocabulary.VOCABULARY)).exists():
+        return in_folder(folder)
+    if not vlm.family.tokenizer:
+        raise UserError(f"The model '{name}' has no {file}. Save its fast tokenizer beside its weights.")
+    remedy = f"'{name}' needs its tokenizer. Accept its licence and run `hf auth login`, or put its {file} in {folder}."
+    return dataclasses.replace(in_folder(folder), borrowed=hub.fetched(vlm.family.tokenizer, [file], remedy))
 
 
 def write_random_vlm(folder: Path, family: Family, config: Config, special: tuple[str, ...]) -> None:

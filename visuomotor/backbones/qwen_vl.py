@@ -65,24 +65,16 @@ def _shape(config: Config) -> VlmShape:
     tied = bool(config.get("tie_word_embeddings") or text.get("tie_word_embeddings"))
     decoder = parts.decoder_shape({"rope_theta": 1e6, "mrope_section": (16, 24, 24)} | text, "qwen2")
     image_token = config.get("image_token_id", 151655)
-    return VlmShape(tower, merge, image_token, **decoder, connector_width=merge**2 * width, tied=tied)
+    return VlmShape(tower, merge, image_token, **decoder, connector_widths=(merge**2 * width,), tied=tied)
 
 
 def _layout(shape: VlmShape) -> Params:
-    tower, width, merged = shape.tower, shape.tower.width, shape.connector_width
+    tower, width, [merged] = shape.tower, shape.tower.width, shape.connector_widths
 
     def block(name: str) -> Params:
-        kernel, bias = (
-            Stored.take(f"{name}.attn.qkv.weight", 3 * width, width),
-            Stored.take(f"{name}.attn.qkv.bias", 3 * width),
-        )
         return {
             "attention_norm": norm(f"{name}.norm1", width, bias=False),
-            **{
-                part: {"kernel": kernel.share(number, 3).T, "bias": bias.share(number, 3)}
-                for number, part in enumerate(("query", "key", "value"))
-            },
-            "out": dense(f"{name}.attn.proj", width, width),
+            **parts.fused_attention_layout(f"{name}.attn", width),
             "mlp_norm": norm(f"{name}.norm2", width, bias=False),
             **parts.gated_layout(f"{name}.mlp", width, tower.block),
         }

@@ -1,18 +1,14 @@
 """SmolVLM, in the Idefics3 layout that transformers publishes, with that processor's tiles."""
 
-import functools
 import math
-
-import PIL.Image
 
 from visuomotor.backbones import vlm_parts as parts
 from visuomotor.backbones.hub import Params
 from visuomotor.backbones.vlm import VlmShape
-from visuomotor.backbones.vlm_parts import Config, Size, View
+from visuomotor.backbones.vlm_parts import Config, Prompting, Size, View, lanczos
 from visuomotor.data.images import Image
 from visuomotor.errors import UserError
 
-RESIZE_METHOD = "lanczos"  # Stored with policies. Any change to what `resize` returns needs a new name.
 SPECIAL_TOKENS = IMAGE, _AROUND, _WHOLE, START, END = (
     "<image>",
     "<fake_token_around_image>",
@@ -22,8 +18,6 @@ SPECIAL_TOKENS = IMAGE, _AROUND, _WHOLE, START, END = (
 )
 _VISION_DEFAULTS = {"hidden_size": 1152, "intermediate_size": 3072, "num_attention_heads": 16, "patch_size": 32}
 _TILES_ALONG = 4
-
-resize = functools.partial(parts.resize, method=PIL.Image.Resampling.LANCZOS)
 
 
 def describe(vision: tuple[int, ...], text: tuple[int, ...], image_size: int, words: int, image: int) -> Config:
@@ -48,7 +42,7 @@ def markup(tokens: int, rows: int = 0, columns: int = 0) -> str:
 def _shape(config: Config) -> VlmShape:
     tower = parts.siglip_shape(_VISION_DEFAULTS | config["vision_config"])
     decoder = parts.decoder_shape(config["text_config"], "llama")
-    return VlmShape(tower, config.get("scale_factor", 2), config["image_token_id"], **decoder)
+    return VlmShape(tower, config.get("scale_factor", 2), config["image_token_id"], **decoder, connector_bias=False)
 
 
 def _layout(shape: VlmShape) -> Params:
@@ -77,8 +71,8 @@ def _view(shape: VlmShape, size: Size, image_size: int, alone: bool) -> View:
     rows, columns = (math.ceil(length / side) for length in fitted)
 
     def cut(image: Image) -> list[Image]:
-        image = resize(resize(image, fitted), (rows * side, columns * side))
-        return [*parts.squares(image, side), resize(image, (side, side))] if longest > side else [image]
+        image = lanczos(lanczos(image, fitted), (rows * side, columns * side))
+        return [*parts.squares(image, side), lanczos(image, (side, side))] if longest > side else [image]
 
     grid, across = (rows, columns) if longest > side else (0, 0), side // shape.token_side
     tiles = math.prod(grid) + 1
@@ -97,4 +91,8 @@ def _processing(shape: VlmShape, image_size: int) -> dict[str, Config]:
 _PUBLISHED = {
     "HuggingFaceTB/SmolVLM-256M-Instruct": describe((768, 3072, 12, 12), (576, 1536, 30, 9, 3), 512, 49280, 49190)
 }
-FAMILY = parts.Family("SmolVLM", ("idefics3", "smolvlm"), _PUBLISHED, _shape, _layout, {}, _view, _processing)
+# The chat template is written out, since each camera needs a place of its own in it.
+_PROMPTING = Prompting(f"{START}User:", markup, "", parts.asking(), f"{END}\nAssistant:", lanczos, "lanczos")
+FAMILY = parts.Family(
+    "SmolVLM", ("idefics3", "smolvlm"), _PUBLISHED, _shape, _layout, {}, _view, _processing, lambda _: _PROMPTING
+)

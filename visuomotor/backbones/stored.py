@@ -4,19 +4,21 @@ import dataclasses
 import functools
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 import safetensors.numpy
+from jax.tree_util import Partial
 
 from visuomotor.backbones import hub
 from visuomotor.backbones.hub import Params
 from visuomotor.files import write_json
 
 INDEX = "model.safetensors.index.json"
+UNUSED = "unused"  # In a layout: tensors that are checked, and never read.
 _FILE_BYTES = 2**32
 
 
@@ -63,11 +65,18 @@ class Stored:
         tensor[self.rows.start : self.rows.stop].transpose(self.axes)[...] = values.reshape(self._transposed)
 
 
+def derived(function: Callable[..., np.ndarray], *parts: Stored) -> Partial:
+    """In a layout that is never written: a small weight that is computed from some tensors."""
+    return Partial(lambda *parts: function(*(part[()].astype(np.float32) for part in parts)), *parts)
+
+
 def tensor_shapes(layout: Params) -> dict[str, tuple[int, ...]]:
     return {leaf.name: leaf.whole for leaf in jax.tree.leaves(layout)}
 
 
-def opened(folder: Path, layout: Params, renames: Mapping[str, str], spare: tuple[str, ...] = ()) -> Params:
+def opened(
+    folder: Path, layout: Params, renames: Mapping[str, str], spare: tuple[str, ...] = (), origin: object = ""
+) -> Params:
     """The layout, ready to be read. `renames` lead from other releases' names, and `spare` tensors may be there."""
 
     def published(name: str) -> str:
@@ -75,12 +84,14 @@ def opened(folder: Path, layout: Params, renames: Mapping[str, str], spare: tupl
 
     files = {published(name): file.get_slice(name) for name, file in hub.tensor_files(folder).items()}
     shapes = {name: functools.partial(np.broadcast_to, np.float32(0), one.get_shape()) for name, one in files.items()}
-    tensors = hub.Tensors(shapes, hub.MISMATCH.format(folder))
+    tensors = hub.Tensors(shapes, hub.MISMATCH.format(origin or folder))
     tensors.drop(*spare)
     for name, shape in tensor_shapes(layout).items():
         tensors.take(name, *shape)
     tensors.require_exact()
-    return jax.tree.map(lambda leaf: dataclasses.replace(leaf, file=files[leaf.name]), layout)
+    used = {name: part for name, part in layout.items() if name != UNUSED}
+    ready = jax.tree.map(lambda leaf: dataclasses.replace(leaf, file=files[leaf.name]), used)
+    return jax.tree.map(lambda leaf: leaf() if callable(leaf) else leaf, ready, is_leaf=callable)
 
 
 def write_tensors(folder: Path, layout: Params, params: Params, dtype: Any) -> None:

@@ -62,12 +62,16 @@ class _Unpickler(pickle.Unpickler):
 
 
 @contextlib.contextmanager
-def open_state_dict(path: Path) -> Iterator[dict[str, Callable[[], np.ndarray]]]:
-    """A reader for each tensor of the saved dict, or of its `state_dict` if it is a trainer's checkpoint."""
+def open_state_dict(path: Path, *within: str) -> Iterator[dict[str, Callable[[], np.ndarray]]]:
+    """A reader for each tensor of the saved dict, or of its `state_dict` if it is a trainer's checkpoint.
+
+    `within` are the keys that lead to a dict inside it. One that is absent has no tensors.
+    """
     with path.open("rb") as file:
         with _explained(path):
             archive, name, data = _pickled(file, path)
             saved = _Unpickler(io.BytesIO(data)).load()
+            saved = functools.reduce(lambda outer, key: outer.get(key, {}), within, saved)
             entries = saved.get("state_dict", saved).items()
 
         def read(stored: _Stored) -> np.ndarray:

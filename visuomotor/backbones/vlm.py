@@ -1,4 +1,4 @@
-"""The one vision-language model: a vision tower whose merged patches stand among the words of a causal decoder."""
+"""The one vision-language model: a vision tower whose merged patches stand among the words of a decoder."""
 
 from __future__ import annotations
 
@@ -23,7 +23,11 @@ if TYPE_CHECKING:
     Patches = Float[Array, "batch tiles rows columns channels"]
 
 PADDING = -1  # Among `ids`.
+UNNAMED_IMAGE = -2  # Among `ids`, for a model whose vocabulary has no image token.
 WORD, NEWLINE = -1, -2  # Among `sources`.
+EXPERT = "expert"  # Among published weights, those of a flow expert.
+EXPERT_ACTION = 32  # The width of its actions.
+CONNECTORS = ("connector_in", "connector_middle")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +40,12 @@ class VlmShape:
     layers: int
     block: BlockShape
     context: int  # The most tokens that it was made for.
-    connector_width: int = 0  # Of the hidden layer between the tower and the decoder. Without one, that is linear.
+    connector_widths: tuple[int, ...] = ()  # Of up to two hidden layers between the tower and the decoder.
+    connector_bias: bool = True
+    second_tower: TowerShape | None = None  # Its channels follow the first one's, patch by patch.
+    word_scale: float = 1.0
+    causal: bool = True
+    expert_width: int = 0  # Of a flow expert that is published with it.
     newline: bool = False  # Whether a learned token ends each row of an image.
     tied: bool = False  # Whether the words' embeddings also give the logits.
 
@@ -72,8 +81,10 @@ class Vlm(nn.Module):
     def setup(self) -> None:
         shape = self.shape
         self.tower = VisionTower(shape.tower, self.dtype, self.compute)
-        self.connector_in = Dense(shape.connector_width, self.dtype)
-        self.connector = Dense(shape.width, self.dtype, use_bias=bool(shape.connector_width))
+        self.second_tower = shape.second_tower and VisionTower(shape.second_tower, self.dtype, self.compute)
+        for name, width in zip(CONNECTORS, shape.connector_widths, strict=False):
+            setattr(self, name, Dense(width, self.dtype))
+        self.connector = Dense(shape.width, self.dtype, use_bias=shape.connector_bias)
         self.words = self.param("words", nn.initializers.normal(), (shape.vocabulary, shape.width))
         self.newline = self.param("newline", nn.initializers.normal(), (shape.width,)) if shape.newline else 0.0
         self.decoder = Transformer(shape.layers, shape.block, self.dtype, self.compute)
@@ -88,7 +99,8 @@ class Vlm(nn.Module):
         return self.read(self.embed(prompt, patches), prompt.ids != PADDING, prompt.positions, outputs)
 
     def see(self, tiles: UInt8[Array, "batch tiles height width 3"], extents: Int[Array, "batch tiles 2"]) -> Patches:
-        patches = self.tower.patch_states(tiles.reshape(-1, *tiles.shape[2:]), extents.reshape(-1, 2))
+        inputs = tiles.reshape(-1, *tiles.shape[2:]), extents.reshape(-1, 2)
+        patches = jnp.dstack([tower.patch_states(*inputs) for tower in (self.tower, self.second_tower) if tower])
         return patches.reshape(*tiles.shape[:2], tiles.shape[2] // self.shape.tower.patch, -1, patches.shape[-1])
 
     def embed(self, prompt: Prompt, patches: Patches | None = None) -> Tokens:
@@ -99,12 +111,14 @@ class Vlm(nn.Module):
         columns, channels = patches.shape[3:]
         squares = patches.reshape(-1, merge, columns // merge, merge * channels).swapaxes(1, 2)
         seen: Any = squares.reshape(len(x), -1, merge**2 * channels)
-        seen = self.connector(gelu(self.connector_in(seen)) if self.shape.connector_width else seen)
+        for name in CONNECTORS[: len(self.shape.connector_widths)]:
+            seen = gelu(getattr(self, name)(seen))
+        seen = self.connector(seen)
         x = jnp.where(sources == NEWLINE, self.newline, x)
         return jnp.where(sources >= 0, jnp.take_along_axis(seen, sources, axis=1, mode="clip"), x)
 
     def embed_words(self, ids: Ids) -> Tokens:
-        return jnp.asarray(self.words)[ids.clip(0)].astype(jnp.float32)
+        return jnp.asarray(self.words)[ids.clip(0)].astype(jnp.float32) * self.shape.word_scale
 
     def read(
         self,
@@ -114,7 +128,7 @@ class Vlm(nn.Module):
         outputs: slice = slice(None),
     ) -> Trace:
         """Hidden tokens, wherever they lie, take up no position."""
-        bias = masking(jnp.tri(x.shape[1], dtype=bool) & visible[:, None, None])
+        bias = masking((jnp.tri(x.shape[1], dtype=bool) if self.shape.causal else True) & visible[:, None, None])
         return self.decoder.trace(x, Setting(bias, visible.cumsum(1) - 1 if positions is None else positions), outputs)
 
     def logits(self, states: Float[Array, "... width"]) -> Float[Array, "... vocabulary"]:

@@ -1,12 +1,12 @@
 """What the families of VLMs share: how one is described, and the SigLIP tower and Llama-like decoder of several."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import PIL.Image
-from jaxtyping import Int
+from jaxtyping import Float, Int
 
 from visuomotor.backbones import hub
 from visuomotor.backbones.hub import Params
@@ -14,11 +14,15 @@ from visuomotor.backbones.stored import Stored
 from visuomotor.backbones.tower import TowerShape
 from visuomotor.backbones.vlm import VlmShape
 from visuomotor.data.images import Image
+from visuomotor.errors import UserError
 from visuomotor.nn.transformer import BlockShape
 
 Config = dict[str, Any]
 Size = tuple[int, int]  # Height and width.
 
+State = Float[np.ndarray, " state"]
+
+QUESTION = "What action should the robot take to {}?"
 ACTIVATIONS = {"gelu_pytorch_tanh": "gelu_tanh", "gelu": "gelu", "silu": "silu"}
 SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 # transformers leaves out of a config.json what equals its defaults.
@@ -43,6 +47,23 @@ class View(NamedTuple):
     cut: Callable[[Image], list[Image]]
 
 
+class Prompting(NamedTuple):
+    """How a policy shows the model its frames and its instruction, in this order. Only markup has special tokens."""
+
+    opening: str
+    image: Callable[[int], str] | None  # The markup of so many tokens, if they have any.
+    lead: str
+    question: Callable[[str, State], Sequence[str]]  # Texts that are tokenised one by one.
+    closing: str
+    resize: Callable[[Image, Size], Image]
+    method: str  # Stored with policies. Any change to what `resize` returns needs a new name.
+    ranged: bool = False  # The state's 1st and 99th percentiles become -1 and 1. Otherwise it is standardised.
+
+
+def _no_view(*_: object) -> View:
+    raise UserError("This model answers no questions: it is a policy's backbone. Give a SmolVLM, Qwen or LLaVA.")
+
+
 class Family(NamedTuple):
     name: str
     model_types: tuple[str, ...]
@@ -51,13 +72,35 @@ class Family(NamedTuple):
     layout: Callable[[VlmShape], Params]
     renames: Mapping[str, str]  # From the tensor names of other releases of transformers.
     # Of an image's size, the setting `image_size`, and whether the image is its prompt's only one.
-    view: Callable[[VlmShape, Size, int, bool], View]
+    view: Callable[[VlmShape, Size, int, bool], View] = _no_view
     # What to change in each of a folder's JSON files, so that transformers sees images as `view` does.
-    processing: Callable[[VlmShape, int], Mapping[str, Config]]
+    processing: Callable[[VlmShape, int], Mapping[str, Config]] = lambda *_: {}
+    prompting: Callable[[VlmShape], Prompting] | None = None  # For one that can be a policy's backbone.
+    spare: tuple[str, ...] = ()  # Tensors that only some checkpoints have, and that are not read.
+    tokenizer: str = ""  # The hub model whose tokenizer serves a folder that has none.
 
 
 def resize(image: Image, size: Size, method: int = PIL.Image.Resampling.BICUBIC) -> Image:
     return np.asarray(PIL.Image.fromarray(image).resize(size[::-1], method))
+
+
+def lanczos(image: Image, size: Size) -> Image:
+    return resize(image, size, PIL.Image.Resampling.LANCZOS)
+
+
+def centred(image: Image, size: Size, colour: int) -> Image:
+    margins = [(room // 2, room - room // 2) for room in np.subtract(size, image.shape[:2])]
+    return np.pad(image, [*margins, (0, 0)], constant_values=colour)
+
+
+def plain_words(instruction: str) -> str:
+    """Case, spacing and a full stop differ between datasets and clients, and mean nothing."""
+    return " ".join(instruction.casefold().split()).removesuffix(".")
+
+
+def asking(form: str = "{}") -> Callable[[str, State], Sequence[str]]:
+    """OpenVLA's question, within a form."""
+    return lambda instruction, _: [form.format(QUESTION.format(plain_words(instruction)))]
 
 
 def squares(image: Image, side: int) -> list[Image]:
@@ -70,7 +113,7 @@ def cells(*counts: int) -> Int[np.ndarray, "tokens 3"]:
 
 
 def decoder_shape(text: Config, kind: str) -> Config:
-    """The fields of a `VlmShape` that its text model decides. `kind` is `llama` or `qwen2`."""
+    """The fields of a `VlmShape` that its text model decides. `kind` is `llama`, `qwen2` or `gemma`."""
     text = _DECODER_DEFAULTS | text
     rotary = text | (text.get("rope_parameters") or text.get("rope_scaling") or {})
     if not text.get("model_type", kind).startswith(kind) or text.get("use_sliding_window"):
@@ -135,30 +178,47 @@ def siglip_layout(shape: TowerShape, prefix: str) -> Params:
     }
 
 
+def fused_attention_layout(name: str, width: int) -> Params:
+    """With the queries, keys and values in one tensor, as timm has them."""
+    kernel, bias = Stored.take(f"{name}.qkv.weight", 3 * width, width), Stored.take(f"{name}.qkv.bias", 3 * width)
+    return {
+        part: {"kernel": kernel.share(number, 3).T, "bias": bias.share(number, 3)}
+        for number, part in enumerate(("query", "key", "value"))
+    } | {"out": dense(f"{name}.proj", width, width)}
+
+
 def gated_layout(name: str, width: int, block: BlockShape) -> Params:
     """A block's gated MLP."""
     inward = {part: dense(f"{name}.{part}_proj", width, block.mlp_width, block.bias) for part in ("gate", "up")}
     return inward | {"down": dense(f"{name}.down_proj", block.mlp_width, width, block.bias)}
 
 
-def decoder_layout(shape: VlmShape, prefix: str, head: str) -> Params:
-    """With the embeddings at both of its ends."""
+def _rms_norm(name: str, width: int) -> Params:
+    return norm(name, width, bias=False)
+
+
+def layers_layout(shape: VlmShape, prefix: str, normed: Callable[[str, int], Params]) -> Params:
     width, bias = shape.width, shape.block.qkv_bias
     inner, shared = (count * shape.block.head_dim for count in (shape.block.heads, shape.block.key_heads))
 
     def block(name: str) -> Params:
         return {
-            "attention_norm": norm(f"{name}.input_layernorm", width, bias=False),
+            "attention_norm": normed(f"{name}.input_layernorm", width),
             "query": dense(f"{name}.self_attn.q_proj", width, inner, bias),
             "key": dense(f"{name}.self_attn.k_proj", width, shared, bias),
             "value": dense(f"{name}.self_attn.v_proj", width, shared, bias),
             "out": dense(f"{name}.self_attn.o_proj", inner, width, bias=False),
-            "mlp_norm": norm(f"{name}.post_attention_layernorm", width, bias=False),
+            "mlp_norm": normed(f"{name}.post_attention_layernorm", width),
             **gated_layout(f"{name}.mlp", width, shape.block),
         }
 
     blocks = {f"block_{i}": block(f"{prefix}.layers.{i}") for i in range(shape.layers)}
+    return blocks | {"norm": normed(f"{prefix}.norm", width)}
+
+
+def decoder_layout(shape: VlmShape, prefix: str, head: str, normed: Callable[[str, int], Params] = _rms_norm) -> Params:
+    """With the embeddings at both of its ends."""
     return {
-        "words": Stored.take(f"{prefix}.embed_tokens.weight", shape.vocabulary, width),
-        "decoder": blocks | {"norm": norm(f"{prefix}.norm", width, bias=False)},
-    } | ({} if shape.tied else {"unembed": dense(head, width, shape.vocabulary, bias=False)})
+        "words": Stored.take(f"{prefix}.embed_tokens.weight", shape.vocabulary, shape.width),
+        "decoder": layers_layout(shape, prefix, normed),
+    } | ({} if shape.tied else {"unembed": dense(head, shape.width, shape.vocabulary, bias=False)})

@@ -1,6 +1,8 @@
 """Action scaling from the exact quantiles of training episodes, found in one pass with little memory."""
 
+import itertools
 import logging
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -53,6 +55,16 @@ class _Smallest:
         return float(ascending[0]), float(np.interp(self._rank, np.arange(len(ascending)), ascending))
 
 
+def percentiles(batches: Iterable[Float[np.ndarray, "rows dim"]], total: int, dim: int) -> Float[np.ndarray, "4 dim"]:
+    """The least of `total` rows, their 1st percentile, their greatest and their 99th percentile."""
+    tails = [(_Smallest(total), _Smallest(total)) for _ in range(dim)]
+    for rows in batches:
+        for values, (smallest, largest) in zip(rows.T, tails, strict=True):
+            smallest.add(values)
+            largest.add(-values)
+    return np.array([(*low.least_and_quantile(), *np.negative(high.least_and_quantile())) for low, high in tails]).T
+
+
 def action_range(source: ClipSource, train: Int[np.ndarray, " episodes"]) -> ActionRange:
     """The 1st and 99th percentiles of standard actions, or the extremes in a sparse dimension."""
     dataset, windows = source.dataset, source.windows
@@ -61,19 +73,14 @@ def action_range(source: ClipSource, train: Int[np.ndarray, " episodes"]) -> Act
     stops = np.minimum(windows.stop, dataset.lengths - (dataset.record.motion == "state"))
     counts = np.zeros(len(dataset), int)
     counts[train] = np.maximum(stops - windows.first, 0)[train]
-    tails = [(_Smallest(counts.sum()), _Smallest(counts.sum())) for _ in present]
-    for episodes, actions in action_passes(dataset):
+
+    def chosen(episodes: range, actions: Float[np.ndarray, "steps dim"]) -> Float[np.ndarray, "chosen dim"]:
         _require_finite(source, episodes, actions)
         before, counted = windows.first[episodes], counts[episodes]
         runs = np.stack([before, counted, dataset.lengths[episodes] - before - counted], axis=1)
-        chosen = np.repeat(np.tile([False, True, False], len(episodes)), runs.ravel())
-        for values, (smallest, largest) in zip(actions.T, tails, strict=True):
-            smallest.add(values := values[chosen])
-            largest.add(-values)
+        return actions[np.repeat(np.tile([False, True, False], len(episodes)), runs.ravel())]
 
-    (least, low), (most, high) = (
-        sign * np.array([pair[side].least_and_quantile() for pair in tails]).T for side, sign in enumerate((1, -1))
-    )
+    least, low, most, high = percentiles(itertools.starmap(chosen, action_passes(dataset)), counts.sum(), len(present))
     if (least == most).all():
         raise UserError(
             f"The action of {dataset.name} never changes, so nothing can be scored against it. Choose other fields "

@@ -49,7 +49,7 @@ class VlmBackbone(nn.Module):
     shape: VlmShape
     scene: int  # The tokens before the question.
     queries: int
-    takes_state: bool  # VLA-Adapter gives it to the head alone.
+    takes_state: bool  # VLA-Adapter gives it to the head alone, and pi0.5 writes it into the prompt.
     dtype: str
     compute: ComputeConfig
 

@@ -38,6 +38,7 @@ class BackboneConfig:
     lora_rank: int = bounded(64, ge=1, le=4096)
     tune_vision: bool = True
     image_size: int = bounded(512, ge=1, le=2048)
+    centre_crop: bool = False
     text_tokens: int = bounded(48, ge=1, le=4096)
     width: int = bounded(128, ge=1)
     layers: int = bounded(2, ge=1)
@@ -78,6 +79,7 @@ class PolicyConfig(ChunkConfig):
     system: str = "policy"
     steps: int = bounded(100_000, ge=0, le=10**9)
     batch_size: int = bounded(16, ge=2, le=2**16)
+    average: float = bounded(0.0, ge=0, lt=1)
     optimizer: OptimizerConfig = _FINE_TUNING
     observation: ObservationConfig = ObservationConfig()
     backbone: BackboneConfig = BackboneConfig()

@@ -6,12 +6,13 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Float, Int
 
 from visuomotor.config import SourceConfig
 from visuomotor.data.clips import ClipSource
 from visuomotor.data.dataset import Dataset
 from visuomotor.data.frames import short_name
+from visuomotor.data.normalization import percentiles
 from visuomotor.data.selectors import Selector, parse_selectors, split_names, width_of
 from visuomotor.data.usable import action_passes, locate
 from visuomotor.errors import UserError
@@ -74,16 +75,22 @@ def describe_robots(
     trained: Sequence[Int[np.ndarray, " episodes"]],
     config: ObservationConfig,
     instruction: Callable[[int, int], str] | None = None,
+    ranged: bool = False,
 ) -> list[Robot]:
     """`instruction` gives that of a source's episode, if it is not the dataset's own."""
     slots = camera_slots([source.dataset for source in sources], config)
     said = instruction or (lambda source, episode: sources[source].dataset[episode].instruction)
     soles = [_sole(map(functools.partial(said, n), episodes.tolist())) for n, episodes in enumerate(trained)]
-    return [_describe(*own, config) for own in zip(sources, trained, slots, soles, strict=True)]
+    return [_describe(*own, config, ranged) for own in zip(sources, trained, slots, soles, strict=True)]
 
 
 def _describe(
-    source: ClipSource, episodes: Int[np.ndarray, " n"], cameras: list[str], sole: str | None, config: ObservationConfig
+    source: ClipSource,
+    episodes: Int[np.ndarray, " n"],
+    cameras: list[str],
+    sole: str | None,
+    config: ObservationConfig,
+    ranged: bool,
 ) -> Robot:
     dataset, state = source.dataset, state_selectors(source.dataset, config)
     if config.state and not state and not dataset.record.state and dataset.action_dim:
@@ -94,7 +101,7 @@ def _describe(
             f"{dataset.name} has no known wrist camera, so the policy does not see {', '.join(unused)}. "
             f"--config.data.sources.{dataset.name}.wrist_camera names one."
         )
-    mean, spread = _moments(source, episodes, state)
+    mean, spread = _scaling(source, episodes, state, ranged)
     return Robot(
         name=dataset.name,
         cameras=cameras,
@@ -112,15 +119,32 @@ def _describe(
     )
 
 
-def _moments(
-    source: ClipSource, episodes: Int[np.ndarray, " n"], state: Sequence[Selector]
+def _scaling(
+    source: ClipSource, episodes: Int[np.ndarray, " n"], state: Sequence[Selector], ranged: bool
 ) -> tuple[list[float], list[float]]:
-    """The mean and standard deviation of the state in the usable steps of training episodes."""
+    """The state's mean and standard deviation, or the middle and half the length of its range."""
     if not state:
         return [], []
+    batches, width = _states(source, episodes, state), width_of(list(state))
+    if ranged:
+        total = np.maximum(source.windows.stop - source.windows.first, 0)[episodes].sum()
+        _, low, _, high = percentiles(batches, total, width)
+        return ((low + high) / 2).tolist(), ((high - low) / 2).tolist()
+    origin, sums = None, np.zeros((3, width))
+    for values in filter(len, batches):
+        origin = values[0] if origin is None else origin  # So that a constant has no variance at all.
+        sums += [((values - origin) ** power).sum(0) for power in range(3)]
+    mean, square = sums[1:] / sums[0]
+    return (origin + mean).tolist(), np.sqrt(np.maximum(square - mean**2, 0)).tolist()
+
+
+def _states(
+    source: ClipSource, episodes: Int[np.ndarray, " n"], state: Sequence[Selector]
+) -> Iterator[Float[np.ndarray, "steps state"]]:
+    """Those of the episodes' usable steps."""
     fields = ",".join(f"{field}[{start}:{stop}]" for field, start, stop in state)
     view, (first, stop) = dataclasses.replace(source.dataset, record=SourceConfig(action=fields)), source.windows
-    trains, sums, origin = np.isin(np.arange(len(view)), episodes), np.zeros((3, width_of(list(state)))), None
+    trains = np.isin(np.arange(len(view)), episodes)
     for some, values in action_passes(view):
         owners, steps = locate(view, some, np.arange(len(values)))
         usable = (first[owners] <= steps) & (steps < stop[owners])
@@ -129,8 +153,4 @@ def _moments(
                 f"The state at step {steps[row]} of episode {owners[row]} in {view.path} is NaN or infinite. "
                 f"Repair it, or set --config.data.sources.{view.name}.state to other fields or `{NONE}`."
             )
-        if len(values := values[usable & trains[owners]].astype(np.float64)):
-            origin = values[0] if origin is None else origin  # So that a constant has no variance at all.
-            sums += [((values - origin) ** power).sum(0) for power in range(3)]
-    mean, square = sums[1:] / sums[0]
-    return (origin + mean).tolist(), np.sqrt(np.maximum(square - mean**2, 0)).tolist()
+        yield values[usable & trains[owners]].astype(np.float64)

@@ -19,7 +19,7 @@ from visuomotor.policy.config import PolicyConfig, Sizes, without_recomputing
 from visuomotor.policy.labels import find_target
 from visuomotor.policy.model import PolicyModel, build_model
 from visuomotor.policy.robot import Robot, stored_robots, widened
-from visuomotor.policy.senses import open_senses
+from visuomotor.policy.senses import framed, open_senses
 from visuomotor.policy.weights import read_variables
 from visuomotor.presets import find_system
 from visuomotor.settings import validate
@@ -40,7 +40,7 @@ class Network:
         use_compilation_cache()
         self.run, self.step, self.config = run, run.latest()[1], validate(PolicyConfig, run.record["config"])
         self.robots, self.senses = stored_robots(run.record, run.path), open_senses(self.config, run.backbone)
-        if "sizes" not in run.record or run.record["inputs"].get("resize") != self.senses.METHOD:
+        if "sizes" not in run.record or run.record["inputs"].get("resize") != self.senses.method:
             raise UserError(
                 f"{run.path} lacks its sizes, or resizes frames in a way unknown here. Restore its run.json."
             )
@@ -62,11 +62,11 @@ class Network:
         senses, filmed = self.senses, np.tile(np.array(list(map(bool, robot.cameras)), bool), (len(parsed), 1))
         frames = np.zeros((*filmed.shape, senses.size, senses.size, 3), np.uint8)
         for row, slot in np.argwhere(filmed):
-            frames[row, slot] = senses.resize(parsed[row].frames[slot])
-        text = senses.text([one.instruction for one in parsed], filmed, stretch=True)
-        return self(
-            {"text": text, "cameras": senses.see(frames), "filmed": filmed} | body_of(parsed, robot, self.sizes)
-        )
+            frames[row, slot] = framed(senses, parsed[row].frames[slot])
+        body = body_of(parsed, robot, self.sizes)
+        states = list(body["state"][:, : len(robot.state_mean)])
+        text = senses.text([one.instruction for one in parsed], filmed, states, stretch=True)
+        return self({"text": text, "cameras": senses.see(frames), "filmed": filmed} | body)
 
 
 def body_of(parsed: Sequence[requests.Request], robot: Robot, sizes: Sizes) -> Observation:

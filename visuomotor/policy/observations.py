@@ -18,7 +18,7 @@ from visuomotor.data.splits import Split
 from visuomotor.policy.backbones import Observation
 from visuomotor.policy.config import Sizes
 from visuomotor.policy.robot import Robot, widened
-from visuomotor.policy.senses import FeatureSenses, Senses
+from visuomotor.policy.senses import FeatureSenses, Senses, framed
 from visuomotor.storage import overlapped
 
 Featurize = Callable[[Sequence[ClipSource], Sequence[Split], FeatureExtractor], ClipFeatures]
@@ -79,13 +79,12 @@ class Observations:
                     own = picks.take(seen)._replace(source=np.zeros(len(seen), int))
                     cameras[seen, slot], filmed[seen, slot] = self._see(view, own, seeds[seen], slot), True
         episodes = zip(picks.source.tolist(), picks.episode.tolist(), strict=True)
-        text = self.senses.text(
-            [self.sources[source].dataset[number].instruction for source, number in episodes], filmed
-        )
+        instructions = [self.sources[source].dataset[number].instruction for source, number in episodes]
+        own_states = [row[: len(self.robots[n].state_mean)] for n, row in zip(picks.source, state, strict=True)]
         return {
             "cameras": cameras,
             "filmed": filmed,
-            "text": text,
+            "text": self.senses.text(instructions, filmed, own_states),
             "state": state,
             "dimensions": self._dimensions[picks.source],
         }
@@ -111,8 +110,8 @@ class Observations:
 
     def _see(self, view: _View, picks: Picks, seeds: np.ndarray, slot: int) -> Any:
         def frame(number: int, step: int, seed: int) -> images.Image:
-            image = self.senses.resize(self._stored_frame(view, number, step))
-            return images.Augmentation.draw(np.random.default_rng([seed, slot])).apply(image) if seed else image
+            change = images.Augmentation.draw(np.random.default_rng([seed, slot])) if seed else None
+            return framed(self.senses, self._stored_frame(view, number, step), change)
 
         if not view.features:
             return overlapped(

@@ -23,7 +23,7 @@ class Robot:
     frames: dict[str, list[int]]  # Each camera's height and width in training.
     state_fields: dict[str, int]  # With their widths.
     state: list[tuple[str, int, int]]  # The selectors that make the state from them.
-    state_mean: list[float]
+    state_mean: list[float]  # Or the middle of its range, and half its length, for a backbone that wants those.
     state_spread: list[float]
     dimensions: list[bool]
     layout: dict[str, int]  # The widths of the standard action's parts, if it has any.

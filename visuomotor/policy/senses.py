@@ -10,11 +10,12 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Bool, Float16, Float32, Int32, UInt8
 
-from visuomotor.backbones import dinov2_import, hub, smolvlm
+from visuomotor.backbones import dinov2_import, hub
 from visuomotor.backbones.extractor import FeatureExtractor
 from visuomotor.backbones.features import load_extractor
 from visuomotor.backbones.pretrained import Pretrained, find_vlm
 from visuomotor.backbones.vlm import PADDING, VlmShape
+from visuomotor.backbones.vlm_parts import Family, Prompting, State, plain_words
 from visuomotor.backbones.vocabulary import VOCABULARY, read_vocabulary
 from visuomotor.data import images
 from visuomotor.errors import UserError
@@ -23,7 +24,6 @@ from visuomotor.policy.config import FEATURES, PolicyConfig
 from visuomotor.storage import copy_files
 
 WORD_BUCKETS = 512
-QUESTION = "What action should the robot take to {}?"
 MAX_INSTRUCTION = 10_000  # Characters.
 _REMEMBERED = 4096
 _MORE_TOKENS = 192
@@ -32,23 +32,18 @@ Frames = UInt8[np.ndarray, "batch cameras size size 3"]
 Filmed = Bool[np.ndarray, "batch cameras"]
 
 
-def _words(instruction: str) -> str:
-    """Case, spacing and a full stop differ between datasets and clients, and mean nothing."""
-    return " ".join(instruction.casefold().split()).removesuffix(".")
-
-
 @functools.lru_cache(_REMEMBERED)
 def bag_of_words(instruction: str) -> Float32[np.ndarray, " buckets"]:
     """Hashed words and pairs of words, at unit length."""
-    words = re.findall(r"\w+", _words(instruction))
+    words = re.findall(r"\w+", plain_words(instruction))
     buckets = [zlib.crc32(term.encode()) % WORD_BUCKETS for term in [*words, *map(" ".join, itertools.pairwise(words))]]
     counts = np.bincount(np.array(buckets, int), minlength=WORD_BUCKETS)
     return (counts / np.maximum(np.linalg.norm(counts), 1)).astype(np.float32)
 
 
 class FeatureSenses:
-    METHOD = images.RESIZE_METHOD
-    vlm = None
+    method, ranged = images.RESIZE_METHOD, False
+    vlm = usual = None
 
     def __init__(self, config: PolicyConfig, folder: Path) -> None:
         self.config, self.folder, self.size = config, folder, config.features.image_size
@@ -70,47 +65,51 @@ class FeatureSenses:
         return self.extractor.for_calls_of(count)(frames)
 
     def text(
-        self, instructions: Sequence[str], filmed: Filmed, stretch: bool = False
+        self, instructions: Sequence[str], filmed: Filmed, states: Sequence[State], stretch: bool = False
     ) -> Float32[np.ndarray, "batch buckets"]:
         return np.stack(list(map(bag_of_words, instructions)))
 
 
 class VlmSenses:
-    """SmolVLM's chat template is written out here, since each camera needs a place of its own in it."""
-
-    METHOD = smolvlm.RESIZE_METHOD
-
-    def __init__(self, config: PolicyConfig, folder: Path) -> None:
-        self.folder, self.size, self._tokens = folder, config.backbone.image_size, config.backbone.text_tokens
-        self.vlm, self.frame = Pretrained(folder).shape, (self.size, self.size, 3)
-        marked, plain = read_vocabulary(folder), read_vocabulary(folder)
+    def __init__(self, config: PolicyConfig, vlm: Pretrained) -> None:
+        self.folder, self.size, self._tokens = vlm.folder, config.backbone.image_size, config.backbone.text_tokens
+        self.vlm, self.frame, self._words = vlm.shape, (self.size, self.size, 3), vlm.borrowed or vlm.folder
+        self._form = form = prompting(vlm.family, vlm.shape)
+        self.method, self.ranged, count = form.method, form.ranged, image_tokens(config, vlm.shape)
+        self.usual = images.Augmentation(0.5, 0.5, 1, 1) if config.backbone.centre_crop else None
+        marked, plain = read_vocabulary(self._words), read_vocabulary(self._words)
         plain.encode_special_tokens = True  # So that an instruction never becomes a special token.
-        markup = f"{smolvlm.START}User:", smolvlm.markup(image_tokens(config, self.vlm)), f"{smolvlm.END}\nAssistant:"
-        self._opening, self._image, closing = (marked.encode(text, add_special_tokens=False).ids for text in markup)
-        self._question = functools.lru_cache(_REMEMBERED)(
-            lambda text: plain.encode(QUESTION.format(_words(text)), add_special_tokens=False).ids + closing
-        )
+        markup = form.opening, form.image(count) if form.image else "", form.lead, form.closing
+        self._opening, image, lead, closing = (marked.encode(text, add_special_tokens=False).ids for text in markup)
+        self._image = image or [vlm.shape.image_token] * count
+
+        @functools.lru_cache(_REMEMBERED)
+        def question(*texts: str) -> list[int]:
+            return [*lead, *(n for text in texts for n in plain.encode(text, add_special_tokens=False).ids), *closing]
+
+        self._question = question
 
     def keep_in(self, target: Path) -> None:
         """The weights are in the checkpoints."""
         with staged(target, exclusive=True, last="config.json") as draft:
-            copy_files(self.folder, draft, ["config.json", VOCABULARY])
+            copy_files(self._words, draft, [VOCABULARY])
+            copy_files(self.folder, draft, ["config.json"])
 
     def resize(self, image: images.Image) -> images.Image:
-        return smolvlm.resize(image, (self.size, self.size))
+        return self._form.resize(image, (self.size, self.size))
 
     def see(self, frames: Frames) -> Frames:
         return frames
 
     def text(
-        self, instructions: Sequence[str], filmed: Filmed, stretch: bool = False
+        self, instructions: Sequence[str], filmed: Filmed, states: Sequence[State], stretch: bool = False
     ) -> Int32[np.ndarray, "batch tokens"]:
         """Each camera has its own place in the prompt, which is padding where the robot lacks it.
 
         With `stretch`, a batch with a longer question than training had room for gets one other, larger size.
         """
-        questions, most = list(map(self._question, instructions)), self._tokens + _MORE_TOKENS * stretch
-        if (longest := max(map(len, questions))) > most:
+        questions = [self._question(*texts) for texts in map(self._form.question, instructions, states)]
+        if (longest := max(map(len, questions))) > (most := self._tokens + _MORE_TOKENS * stretch):
             text = instructions[list(map(len, questions)).index(longest)]
             remedy = "Shorten it." if stretch else "Set a larger --config.backbone.text_tokens."
             raise UserError(f"The prompt for {text[:80]!r} has {longest} tokens, and the policy takes {most}. {remedy}")
@@ -123,9 +122,20 @@ class VlmSenses:
 Senses = FeatureSenses | VlmSenses
 
 
+def framed(senses: Senses, image: images.Image, augmentation: images.Augmentation | None = None) -> images.Image:
+    image, change = senses.resize(image), augmentation or senses.usual
+    return change.apply(image) if change else image
+
+
+def prompting(family: Family, vlm: VlmShape) -> Prompting:
+    if not family.prompting:
+        raise UserError(
+            "A policy's backbone.model must be a SmolVLM, a Prismatic or pi0.5. RoboInter's executors take the others."
+        )
+    return family.prompting(vlm)
+
+
 def image_tokens(config: PolicyConfig, vlm: VlmShape) -> int:
-    if vlm.connector_width:
-        raise UserError("A policy's backbone.model must be a SmolVLM. RoboInter's executors take the other VLMs.")
     if (size := config.backbone.image_size) % vlm.token_side:
         raise UserError(f"backbone.image_size is {size}. Set it to a multiple of {vlm.token_side}.")
     return (size // vlm.token_side) ** 2
@@ -139,4 +149,4 @@ def open_senses(config: PolicyConfig, folder: Path | None = None) -> Senses:
     """From a run's own copy of the frozen model, or else from the one that the config names."""
     if config.backbone.model == FEATURES:
         return FeatureSenses(config, folder or dinov2_import.find_dinov2(model_name(config)))
-    return VlmSenses(config, folder or find_vlm(model_name(config)).folder)
+    return VlmSenses(config, Pretrained(folder) if folder else find_vlm(model_name(config)))

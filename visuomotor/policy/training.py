@@ -27,10 +27,10 @@ from visuomotor.policy.config import FEATURES, PolicyConfig, Sizes
 from visuomotor.policy.describing import NONE, camera_slots, describe_robots, state_selectors
 from visuomotor.policy.evaluation import evaluate_run
 from visuomotor.policy.labels import Labels, find_target, read_labels
-from visuomotor.policy.model import PolicyModel, build_model
+from visuomotor.policy.model import AVERAGE, PolicyModel, build_model, require_expert_fit
 from visuomotor.policy.observations import Observations
 from visuomotor.policy.robot import stored_robots
-from visuomotor.policy.senses import WORD_BUCKETS, Senses, image_tokens, model_name, open_senses
+from visuomotor.policy.senses import WORD_BUCKETS, Senses, image_tokens, model_name, open_senses, prompting
 from visuomotor.policy.targets import Batch, Params
 from visuomotor.presets import read_settings
 from visuomotor.settings import differences, validate
@@ -65,8 +65,10 @@ def outlines(config: PolicyConfig) -> list[Outline]:
     if config.backbone.model == FEATURES:
         frame = config.features.grid**2, dinov2_import.dinov2_width(config.features.backbone)
     else:
-        vlm = known_vlm(config.backbone.model)[1]
-        text = 3 + cameras * (3 + image_tokens(config, vlm)) + config.backbone.text_tokens
+        family, vlm = known_vlm(config.backbone.model)
+        form = prompting(family, vlm)
+        opening, around = (3, 3) if form.image else (bool(form.opening), 0)
+        text = opening + cameras * (around + image_tokens(config, vlm)) + config.backbone.text_tokens
     labels = kind.usual_label, 16 * (kind.model.LABELS == "codes")
     sizes = Sizes(config.horizon, 7, 8 * config.observation.state, cameras, frame, text, *labels)
     return [build_model(config, sizes, kind.model, vlm).outline(config)]
@@ -83,7 +85,8 @@ def trained(config: PolicyConfig, data: Paths, path: Path) -> Iterator[tuple[Run
     if not kind.model.LABELS and not any(source.dataset.action_dim for source in sources):
         raise UserError("No source has actions. Video alone trains only a target with latent actions, such as terra.")
     sizes = _sizes(config, sources, senses)
-    inputs = {"backbone": backbone, "resize": senses.METHOD}
+    require_expert_fit(config.head, senses.vlm)
+    inputs = {"backbone": backbone, "resize": senses.method}
     if parent := parent_run(config, before):
         _require_compatible(parent, config, inputs)
     if labels := kind.labels(config, data, path, sizes.action):
@@ -91,7 +94,7 @@ def trained(config: PolicyConfig, data: Paths, path: Path) -> Iterator[tuple[Run
         inputs["labels"] = labels.fingerprint
 
     def decide(splits: Sequence[Split]) -> dict[str, Any]:
-        robots = describe_robots(sources, [split.train for split in splits], config.observation)
+        robots = describe_robots(sources, [split.train for split in splits], config.observation, ranged=senses.ranged)
         return {"sizes": dataclasses.asdict(sizes), "robots": list(map(dataclasses.asdict, robots))}
 
     spans, seen = [Span("policy", 0, config.steps)], labels.trained_ids if labels else ()
@@ -117,14 +120,14 @@ def _senses(config: PolicyConfig, before: Run | None) -> tuple[Senses, str]:
 def _sizes(config: PolicyConfig, sources: Sequence[ClipSource], senses: Senses) -> Sizes:
     datasets = [source.dataset for source in sources]
     filmed = np.ones((1, len(camera_slots(datasets, config.observation)[0])), bool)
-    for source in sources if senses.vlm else ():  # So that no overlong instruction stops the run later.
+    widths = [width_of(state_selectors(dataset, config.observation)) for dataset in datasets]
+    # So that no overlong prompt stops the run later. A state that is written out is longest at the top of its range.
+    for source, width in zip(sources, widths, strict=True) if senses.vlm else ():
         episodes = map(source.dataset.__getitem__, np.flatnonzero(source.clip_counts).tolist())
         for instruction in {episode.instruction for episode in episodes}:
-            senses.text([instruction], filmed)
-    state = max(width_of(state_selectors(dataset, config.observation)) for dataset in datasets)
-    return Sizes(
-        config.horizon, action_width(sources), state, filmed.shape[1], senses.frame, senses.text([""], filmed).shape[1]
-    )
+            senses.text([instruction], filmed, [np.ones(width)])
+    text = senses.text([""], filmed, [np.ones(0)]).shape[1]
+    return Sizes(config.horizon, action_width(sources), max(widths), filmed.shape[1], senses.frame, text)
 
 
 def _require_compatible(parent: Run, config: PolicyConfig, inputs: dict[str, str]) -> None:
@@ -179,10 +182,11 @@ def _stage(
         if labels:
             starts.append({"target": joined(model.target.measure(read_labels(columns, sample)[0]), labels.variables)})
         if senses.vlm and not parent:
-            starts.append(weights.pretrained(Pretrained(senses.folder).weights()))
+            starts.append(weights.pretrained(Pretrained(senses.folder).weights(), model))
         if parent:
             same_labels = parent.record["inputs"].get("labels") == run.record["inputs"].get("labels")
-            starts.append(weights.inherited(parent, joined(params, state), same_labels))
-        return replaced(params, joined(*starts)), replaced(state, joined(*starts))
+            starts.append(weights.inherited(parent, weights.in_use(params, state), same_labels))
+        start = joined(*starts)
+        return replaced(params, start), replaced(state, start | {AVERAGE: start})
 
     return Stage(run.spans[0], model.outline(config), batch, prepare, observations.is_remote)

@@ -9,11 +9,12 @@ import jax
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
+from visuomotor.backbones.vlm import EXPERT, EXPERT_ACTION
 from visuomotor.errors import UserError
 from visuomotor.nn import lora
 from visuomotor.nn.trees import joined
 from visuomotor.policy.backbones import Observation
-from visuomotor.policy.model import PRETRAINED
+from visuomotor.policy.model import AVERAGE, PRETRAINED, PolicyModel
 from visuomotor.policy.targets import CONSTANTS, Params
 from visuomotor.train.run_folder import Run
 from visuomotor.train.step import Task
@@ -38,11 +39,16 @@ def feature_scaling(sample: Observation) -> Params:
     return {CONSTANTS: scalings}
 
 
+def in_use(params: Params, state: Params) -> Params:
+    """A run's variables, with its moving average, if it keeps one, in place of the weights that train."""
+    return joined(state.get(AVERAGE, params), {name: tree for name, tree in state.items() if name != AVERAGE})
+
+
 def read_variables(run: Run, model: Task, backend: str | None = None) -> Params:
     """The latest checkpoint's, with any LoRA factors multiplied in."""
     span, step = run.latest()
     stored, wanted = (
-        flatten_dict(joined(*trees))
+        flatten_dict(in_use(*trees))
         for trees in (run.model(span, backend), jax.eval_shape(model.init, jax.random.key(0)))
     )
     unexpected = [f"{'/'.join(path)} is unexpected" for path in stored if path not in wanted]
@@ -55,7 +61,7 @@ def read_variables(run: Run, model: Task, backend: str | None = None) -> Params:
 
 def inherited(parent: Run, fresh: Params, same_labels: bool) -> Params:
     """The variables of `fresh` that start from the parent's."""
-    theirs = lora.merged(flatten_dict(joined(*parent.model(parent.latest()[0]))))
+    theirs = lora.merged(flatten_dict(in_use(*parent.model(parent.latest()[0]))))
     ours = {path: leaf for path, leaf in flatten_dict(fresh).items() if path[-1] not in (lora.DOWN, lora.UP)}
     unfit = [path for path in ours if path not in theirs or theirs[path].shape != ours[path].shape]
     layers = {path[:2] for path in unfit if path[0] == "target" or _OF_THE_DATA.fullmatch(path[1])}
@@ -76,8 +82,15 @@ def require_fit(parent: Run, theirs: Mapping[Any, Any], ours: Mapping[Any, Any])
         )
 
 
-def pretrained(params: Params) -> Params:
-    return unflatten_dict({PRETRAINED: params})
+def pretrained(params: Params, model: PolicyModel) -> Params:
+    """A published expert's first and last layers also serve any other target that is as wide as its actions."""
+    start = unflatten_dict({PRETRAINED: params})
+    if not (model.is_flow and EXPERT in params):
+        return start
+    alike = [name for name, _, dim in model.head.groups if dim == EXPERT_ACTION]
+    head = {name: part for name, part in params[EXPERT].items() if not name.startswith("actions_")}
+    ends = {f"{name}_{end}": params[EXPERT][f"actions_{end}"] for name in alike for end in ("in", "out")}
+    return start | {"head": head | ends}
 
 
 def _misfits(stored: Mapping[Any, Any], wanted: Mapping[Any, Any]) -> list[str]:

@@ -57,6 +57,11 @@ class Averaging(Protocol):
         """The state after that step, counted from 0, has made `params`."""
 
 
+def followed(average: Tree, params: Tree, step: Int[Array, ""], decay: float) -> Tree:
+    """A moving average. Its decay starts low, so that a short run's is not mostly its first weights."""
+    return optax.incremental_update(params, average, 1 - jnp.minimum(decay, step / (10 + step)))
+
+
 class TrainState(NamedTuple):
     step: Int[Array, ""]  # Updates made in this stage.
     params: Tree
