@@ -66,10 +66,13 @@ endef
 
 # Only what lerobot's dataset classes import; torchcodec also needs FFmpeg's shared libraries. lerobot 0.4.4 reads
 # format v3.0 alone, so the folder v2 holds the last release that reads v2.x, with the `datasets` that it needs.
-.venv-lerobot/lerobot.installed: requirements/lerobot.txt requirements/lerobot-v2.txt
+# The folder models holds the timm that OpenVLA pins, and a lerobot whose pi0.5 needs no fork of transformers.
+.venv-lerobot/lerobot.installed: requirements/lerobot.txt requirements/lerobot-v2.txt requirements/lerobot-models.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --no-deps --no-compile --requirement $< lerobot==0.4.4
 	$(@D)/bin/pip install --quiet --no-deps --no-compile --requirement $(word 2,$^) --upgrade --target $(@D)/v2
+	$(@D)/bin/pip install --quiet --no-deps --no-compile --requirement $(word 3,$^) --upgrade --target $(@D)/models \
+	  --ignore-requires-python
 	@touch $@
 
 # The released client needs NumPy 1.

@@ -27,11 +27,14 @@ REPOSITORY = Path(__file__).parents[1]
 PEER = REPOSITORY / ".venv-lerobot"
 
 
-def with_lerobot(module: str, *arguments: Any, v2: bool = False) -> str:
-    """What a module prints in lerobot's environment, offline and with a cache of its own."""
+def with_lerobot(module: str, *arguments: Any, packages: str = "") -> str:
+    """What a module prints in lerobot's environment, offline and with a cache of its own.
+
+    `packages` names a folder of that environment whose releases come first.
+    """
     with tempfile.TemporaryDirectory() as cache:
         environment = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
-        environment |= {"HF_HUB_OFFLINE": "1", "HF_HOME": cache, "PYTHONPATH": str(PEER / "v2") if v2 else ""}
+        environment |= {"HF_HUB_OFFLINE": "1", "HF_HOME": cache, "PYTHONPATH": packages and str(PEER / packages)}
         command = [PEER / "bin" / "python", "-m", module, *map(str, arguments)]
         result = subprocess.run(command, cwd=REPOSITORY, env=environment, capture_output=True, text=True)
     if result.returncode:

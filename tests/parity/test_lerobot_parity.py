@@ -24,8 +24,8 @@ def peer_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("lerobot")
     with open_project(tabletop.write_tabletop(folder / "tabletop"), folder / "work", **tabletop.OPTIONS):
         write_lerobot(open_annotations(folder / "work"), folder / "annotated")
-    for v2 in (False, True):
-        with_lerobot("tests.parity.lerobot_peer", folder, SHARED / "lerobot", v2=v2)
+    for packages in ("", "v2"):
+        with_lerobot("tests.parity.lerobot_peer", folder, SHARED / "lerobot", packages=packages)
     return folder
 
 
