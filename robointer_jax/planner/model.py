@@ -69,7 +69,7 @@ def open_model(name: PathLike) -> PlannerModel:
     with reaching(path := any_path(name)):
         if (path / "run.json").is_file():
             return of_run(open_run(path).pinned())
-    vlm = find_vlm(str(name))
+    (vlm := find_vlm(str(name))).weights()  # Checks every tensor's name and shape, and reads none.
     if not (file := vlm.folder / DESCRIPTION).exists():
         return PlannerModel(vlm, Habits(usual_form(vlm.family)), Seen(np.zeros(0, np.uint64)))
     if (version := (record := read_json(file)).get("format_version")) != FORMAT_VERSION:

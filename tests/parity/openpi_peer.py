@@ -18,7 +18,9 @@ replies = [client.infer(request) for request in requests]
 assert all(reply["policy_timing"]["infer_ms"] <= reply["server_timing"]["infer_ms"] for reply in replies)
 broker = action_chunk_broker.ActionChunkBroker(client, client.get_server_metadata()["horizon"])
 one_by_one = [broker.infer(requests[0])["actions"] for _ in range(3)]
-np.savez(path, chunks=[reply["actions"] for reply in replies], one_by_one=one_by_one)
+noise = np.random.default_rng(0).integers(0, 256, (2, 101, 300, 3), np.uint8)
+frames = {"unpadded": noise, "padded": image_tools.resize_with_pad(noise, 224, 224)}
+np.savez(path, chunks=[reply["actions"] for reply in replies], one_by_one=one_by_one, **frames)
 try:
     client.infer({"prompt": "lift"})
 except RuntimeError as error:

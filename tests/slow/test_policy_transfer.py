@@ -7,8 +7,9 @@ import pytest
 from flax.traverse_util import flatten_dict
 
 from tests.helpers import POLICY, TINY_VLM, refusal, train, train_arguments, two_arms, write_lerobot, write_videos
+from tests.test_bases import PI05
 from tests.test_policy import assert_served_as_evaluated
-from visuomotor import UserError, load_policy, write_rlds
+from visuomotor import UserError, load_policy, open_dataset, write_rlds
 from visuomotor.backbones.pretrained import find_vlm
 from visuomotor.train.metrics import read_metrics
 from visuomotor.train.run_folder import open_run
@@ -73,3 +74,18 @@ def test_lora_on_a_vlm_with_two_arm_chunks_and_a_continuous_tokenizer(arms, fini
     np.testing.assert_allclose(beside, alone, atol=1e-4)
     with pytest.raises(UserError, match="the policy takes 272"):
         policy.infer(policy.example() | {"prompt": "x" * 300})
+
+
+def test_pi05_with_a_state_in_its_prompt_and_a_moving_average(squares, tmp_path):
+    own = {"observation__state": True, "backbone__text_tokens": 56, "data__held_out_fraction": 0.25, "steps": 6}
+    run = open_run(train(squares, tmp_path / "run", **PI05 | own | {"optimizer__learning_rate": 0.01}))
+    states = np.vstack([open_dataset(squares)[n].field("observation/state") for n in run.splits()[0].train])
+    policy, (params, state) = load_policy(run.path), run.model(run.spans[0])
+    ends = policy.robot.standard_state(np.percentile(states, [1, 99], axis=0), 2)
+    np.testing.assert_allclose(ends, [[-1, -1], [1, 1]], atol=1e-5)
+    served, averaged, latest = (
+        tree["head"]["time_in"]["kernel"] for tree in (policy.network.variables, state["average"], params)
+    )
+    start = find_vlm("random-pi05").weights()["expert"]["time_in"]["kernel"][()]
+    assert np.array_equal(served, averaged) and 0 < abs(averaged - start).sum() < abs(latest - start).sum()
+    assert_served_as_evaluated(run.path, atol=1e-4)

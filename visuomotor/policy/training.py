@@ -114,7 +114,9 @@ def _senses(config: PolicyConfig, before: Run | None) -> tuple[Senses, str]:
         and model_name(validate(PolicyConfig, before.record["config"])) == model_name(config)
     ):
         return open_senses(config, before.backbone), before.record["inputs"]["backbone"]
-    return (senses := open_senses(config)), hub.fingerprint(senses.folder)
+    if (senses := open_senses(config)).vlm:
+        Pretrained(senses.folder).weights()  # Checks every tensor's name and shape, and reads none.
+    return senses, hub.fingerprint(senses.folder)
 
 
 def _sizes(config: PolicyConfig, sources: Sequence[ClipSource], senses: Senses) -> Sizes:
