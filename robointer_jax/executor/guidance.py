@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from robointer_jax.executor import evaluation, scores, training
+from robointer_jax.executor import evaluation, origins, scores, training
 from robointer_jax.executor.config import TRACE, TRUTH, ExecutorConfig
 from robointer_jax.gains import paired_gain, verdict
 from robointer_jax.planner import training as planner_training
@@ -84,8 +84,10 @@ def reproduce(
         fixed = {key: value for key, value in dataclasses.asdict(budget).items() if key not in ("planner", "worlds")}
         begin_simulated(folder, data, {"comparison": "guidance", "seed": seed} | fixed)
         path = demonstrations(budget.episodes)
-        if budget.planner:
-            _require_unseen(budget.planner, acting[WORLD], path)
+        if budget.planner:  # The rows that use it must be scored on the same episodes as the rest.
+            shown = open_data([path], acting[WORLD])
+            splits = shown.splits(acting[WORLD], np.zeros(0, np.uint64))
+            origins.require_unseen(open_model(budget.planner).seen, splits, shown, "Leave --config.planner out.")
         else:
             with planner_training.trained(planning, [path], runs / "planner"):
                 pass
@@ -98,14 +100,6 @@ def reproduce(
         if not results[NONE]["rows"]:
             raise UserError("No episode is held out. Raise --config.episodes, in a new workdir.")
         return _compared(folder, seed, results)
-
-
-def _require_unseen(planner: str, config: ExecutorConfig, path: Path) -> None:
-    """Otherwise the rows that use it would be scored on fewer episodes than the rest."""
-    data = open_data([path], config)
-    [split], seen = data.splits(config, np.zeros(0, np.uint64)), data.seen(open_model(planner).seen)
-    if leaked := np.isin(data.sources[0].dataset.ids[split.held_out], seen).sum():
-        raise UserError(f"{planner} has trained on {leaked:,} of the held-out episodes. Leave --config.planner out.")
 
 
 def _compared(folder: Path, seed: int, results: Mapping[str, Any]) -> dict[str, Any]:

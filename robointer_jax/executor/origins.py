@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections.abc import Sequence
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -15,6 +16,7 @@ from robointer_jax.sources import Data
 from robointer_jax.world.stored import StoredWorld, open_world
 from visuomotor.backbones import hub
 from visuomotor.backbones.pretrained import Pretrained, in_folder
+from visuomotor.data.splits import Split
 from visuomotor.errors import UserError
 from visuomotor.files import read_json, staged
 from visuomotor.nn import lora
@@ -96,11 +98,11 @@ def _planner(config: ExecutorConfig) -> PlannerModel:
     return model
 
 
-def require_unseen(origin: Origin, run: Run, data: Data) -> None:
-    """For a run that has its splits, and may be getting another planner."""
-    held_out = [source.dataset.ids[split.held_out] for source, split in zip(data.sources, run.splits(), strict=False)]
-    if leaked := np.isin(np.concatenate(held_out), data.seen(origin.seen)).sum():
-        raise UserError(f"The planner has trained on {leaked:,} of this run's held-out episodes. Choose a new workdir.")
+def require_unseen(seen: Seen, splits: Sequence[Split], data: Data, remedy: str) -> None:
+    """For splits that were decided without this planner."""
+    held_out = [source.dataset.ids[split.held_out] for source, split in zip(data.sources, splits, strict=False)]
+    if leaked := np.isin(np.concatenate(held_out), data.seen(seen)).sum():
+        raise UserError(f"The planner has trained on {leaked:,} of the held-out episodes. {remedy}")
 
 
 def keep(origin: Origin, run: Run, config: ExecutorConfig) -> None:

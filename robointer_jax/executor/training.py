@@ -97,7 +97,7 @@ def trained(config: ExecutorConfig, paths: Paths, path: Path) -> Iterator[tuple[
     inputs: dict[str, Any] = {"backbone": origin.fingerprint, "plans": data.fingerprints(config)}
     inputs |= {"foresight": origin.foresight} if origin.foresight else {}
     if before and [one["content"] for one in before.record["inputs"]["data"].values()] == data.contents:
-        origins.require_unseen(origin, before, data)
+        origins.require_unseen(origin.seen, before.splits(), data, "Choose a new workdir.")
     spans, split = [Span("executor", 0, config.steps)], functools.partial(data.splits, config)
     with writable_run(path, config, data.sources, spans, inputs, parent, seen, decide, split, data.paths) as run:
         hosts.first(functools.partial(origins.keep, origin, run, config))

@@ -98,8 +98,10 @@ def reproduce(
         worlds = {name: Predictor(stored.of_run(run), base.codec) for name, run in runs.items()}
         if not (horizons := trials.horizons(base, opened, 0, runs[STEERED].splits()[0].held_out)):
             raise UserError("No clip is held out. Raise --config.episodes, in a new workdir.")
-        locate = steering.gripper_locator(opened, runs[STEERED].splits()[0].train, base.config.image_size)
-        return _compared(folder, seed, worlds, horizons, locate)
+        trained = runs[STEERED].splits()[0].train
+        return _compared(
+            folder, seed, worlds, horizons, lambda: steering.gripper_locator(opened, trained, base.config.image_size)
+        )
 
 
 def _remembered(folder: Path, worlds: Mapping[str, Predictor], name: str, work: Callable[[], Any]) -> Any:
@@ -113,7 +115,11 @@ def _remembered(folder: Path, worlds: Mapping[str, Predictor], name: str, work: 
 
 
 def _compared(
-    folder: Path, seed: int, worlds: Mapping[str, Predictor], horizons: dict[str, Trial], locate: steering.Locator
+    folder: Path,
+    seed: int,
+    worlds: Mapping[str, Predictor],
+    horizons: dict[str, Trial],
+    locator: Callable[[], steering.Locator],
 ) -> dict[str, Any]:
     remembered, short = functools.partial(_remembered, folder, worlds), horizons[""]
 
@@ -144,7 +150,7 @@ def _compared(
     saved = _gain(short, losses[EXACT], losses[STEERED])
     findings.append(verdict("Training with perturbations", "without", *saved, "dB kept under noisy controls"))
     steered = {name: worlds[name] for name in ("trace", "no_control")}
-    followed = remembered("steering", lambda: steering.under_other_traces(short, steered, locate))
+    followed = remembered("steering", lambda: steering.under_other_traces(short, steered, locator()))
     if followed:
         findings.append(
             "Given another episode's trace, the gripper ends {to_other_trace:.1f} pixels from its end, and "

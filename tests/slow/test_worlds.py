@@ -30,6 +30,7 @@ TRACES = {"plan__fields": "trace", "vlm__answer_tokens": 80}
 def test_wans_latents_and_a_video_split_over_devices(annotated, tmp_path):
     own = helpers.WORLD | {"vae": "random-wan", "control__encoder": "vae", "history": 2, "data__stride": 1, "steps": 4}
     own |= {"model__change": 0, "model__layers": 2, "log_every": 1, "dtype": "float32", "dropout__history": 0.1}
+    own |= {"model__width": 18, "model__heads": 3}  # They do not divide among two devices.
     world = robointer_jax.load_world(helpers.train(annotated, tmp_path / "one", **own))
     assert world.imagine(None, trace=np.full((11, 2), 0.5), guidance=2).shape == (10, 8, 8, 3)
     with pytest.raises(UserError, match="nearest valid values are 2 and 4"):

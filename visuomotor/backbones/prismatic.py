@@ -100,7 +100,7 @@ def _layout(shape: VlmShape) -> Params:
     last = [_block_layout(f"{prefix}.blocks.{tower.layers}", tower) for prefix, tower in towers.items()]
     return {
         **dict(zip(("tower", "second_tower"), map(_tower_layout, towers, towers.values()), strict=True)),
-        **{name: dense(f"projector.fc{n + 1}", *widths[n : n + 2]) for n, name in enumerate(connectors)},
+        **{name: dense(f"projector.fc{n + 1}", widths[n], widths[n + 1]) for n, name in enumerate(connectors)},
         **parts.decoder_layout(shape, "language_model.model", "language_model.lm_head"),
         UNUSED: [last, _pooling_layout(f"{TOWERS[1]}.attn_pool", shape.second_tower)],
     }

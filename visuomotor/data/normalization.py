@@ -14,6 +14,8 @@ from visuomotor.errors import SKIP_HINT, UserError
 
 log = logging.getLogger(__name__)
 
+Values = Float[np.ndarray, " dim"]
+
 _TAIL = 0.01
 # Quantiles this much closer than the extremes mark a dimension that is nearly always at rest.
 _SPARSE_RATIO = 0.01
@@ -55,14 +57,15 @@ class _Smallest:
         return float(ascending[0]), float(np.interp(self._rank, np.arange(len(ascending)), ascending))
 
 
-def percentiles(batches: Iterable[Float[np.ndarray, "rows dim"]], total: int, dim: int) -> Float[np.ndarray, "4 dim"]:
+def percentiles(batches: Iterable[Float[np.ndarray, "rows dim"]], total: int, dim: int) -> list[Values]:
     """The least of `total` rows, their 1st percentile, their greatest and their 99th percentile."""
     tails = [(_Smallest(total), _Smallest(total)) for _ in range(dim)]
     for rows in batches:
         for values, (smallest, largest) in zip(rows.T, tails, strict=True):
             smallest.add(values)
             largest.add(-values)
-    return np.array([(*low.least_and_quantile(), *np.negative(high.least_and_quantile())) for low, high in tails]).T
+    ends = [(*low.least_and_quantile(), *np.negative(high.least_and_quantile())) for low, high in tails]
+    return list(np.transpose(ends))
 
 
 def action_range(source: ClipSource, train: Int[np.ndarray, " episodes"]) -> ActionRange:
@@ -80,7 +83,8 @@ def action_range(source: ClipSource, train: Int[np.ndarray, " episodes"]) -> Act
         runs = np.stack([before, counted, dataset.lengths[episodes] - before - counted], axis=1)
         return actions[np.repeat(np.tile([False, True, False], len(episodes)), runs.ravel())]
 
-    least, low, most, high = percentiles(itertools.starmap(chosen, action_passes(dataset)), counts.sum(), len(present))
+    batches = itertools.starmap(chosen, action_passes(dataset))
+    least, low, most, high = percentiles(batches, counts.sum(), len(present))
     if (least == most).all():
         raise UserError(
             f"The action of {dataset.name} never changes, so nothing can be scored against it. Choose other fields "

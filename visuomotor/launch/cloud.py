@@ -56,9 +56,7 @@ def place(zone: str, project: str | None) -> list[str]:
 def _is_input(key: str, value: Any) -> bool:
     if not value:
         return False
-    if (
-        key.endswith(("backbone", ".model", ".pretrained", ".lpips")) or key == "vae"
-    ):  # Unless it is a model's name on the hub.
+    if key.endswith(("backbone", ".model", ".pretrained", ".lpips")) or key == "vae":  # A folder, or a hub name.
         return isinstance(value, str) and (value.startswith(("/", ".", "~")) or local_path(value).is_dir())
     if key in ("tokenizer", "planner", "foresight.world") and not is_bucket(value):
         return not hub.is_hub_name(value) or local_path(value).parent.exists()
