@@ -17,6 +17,7 @@ from visuomotor.backbones import pi05, prismatic, stored
 from visuomotor.backbones.pretrained import find_vlm, known_vlm
 from visuomotor.backbones.vlm import PADDING, UNNAMED_IMAGE
 from visuomotor.backbones.vocabulary import read_vocabulary
+from visuomotor.nn.placement import targeting
 from visuomotor.policy import weights
 from visuomotor.policy.senses import framed, open_senses
 from visuomotor.policy.training import outlines, settings_of
@@ -82,6 +83,22 @@ def test_each_gets_the_prompt_that_it_was_trained_with(name, state, prompt):
     vocabulary = read_vocabulary(senses.folder)
     ids = np.where(ids == UNNAMED_IMAGE, vocabulary.token_to_id("#"), ids)[ids != PADDING]
     assert vocabulary.decode(ids.tolist(), skip_special_tokens=False) == prompt
+
+
+def test_padding_and_truncation_that_were_saved_with_a_tokenizer_change_nothing(tmp_path):
+    used = read_vocabulary(folder := copied("pi05", tmp_path / "base", dict))
+    used.enable_padding(length=20)
+    used.enable_truncation(3)
+    used.save(str(folder / "tokenizer.json"))
+    both = (open_senses(settings("pi05", **own)) for own in ({}, {"backbone.model": str(folder)}))
+    assert np.array_equal(*(senses.text(["open the box"], np.ones((1, 2), bool), [np.zeros(2)]) for senses in both))
+
+
+def test_an_accelerator_gets_only_the_vlms_kernels_in_bfloat16():
+    layer = {"kernel": np.ones((2, 2), np.float32), "bias": np.ones(2, np.float32)}
+    with targeting("cuda"):
+        placed, _ = weights.on_devices({"backbone": {"vlm": layer, "state": layer}, "head": layer}, "bfloat16")
+    assert [path for path, x in flatten_dict(placed).items() if x.dtype != "float32"] == [("backbone", "vlm", "kernel")]
 
 
 def test_a_prismatic_sees_the_middle_that_its_random_crops_surround():

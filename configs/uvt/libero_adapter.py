@@ -12,5 +12,6 @@ def get_config() -> ConfigDict:
     config.backbone.model = "Stanford-ILIAD/prism-qwen25-extra-dinosiglip-224px-0_5b"
     config.backbone.update(image_size=224, centre_crop=True, text_tokens=72)
     config.head.width = 896
+    config.target.vae_steps = 50_000  # About the released code's 200 passes.
     config.optimizer.update(warmup_fraction=0.0, final_fraction=1.0)
     return config

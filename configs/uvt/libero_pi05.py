@@ -13,5 +13,6 @@ def get_config() -> ConfigDict:
     config.observation.update(state=False, augmented=1.0)
     config.backbone.update(model="lerobot/pi05_base", image_size=224)
     config.head.update(width=1024, layers=18)
+    config.target.vae_steps = 200_000  # About the released code's 200 passes.
     config.optimizer.weight_decay = 0.0
     return config

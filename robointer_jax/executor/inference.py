@@ -50,7 +50,7 @@ class Network:
         self.robots, self.sizes = stored_robots(run.record, run.path), validate(Sizes, run.record["sizes"])
         vlm = in_folder(run.backbone)
         model = ExecutorModel(config, self.sizes, vlm.shape, vlm.family.layout(vlm.shape))
-        variables = on_host(flatten_dict(read_variables(run, model, "cpu")))
+        variables = on_host(flatten_dict(read_variables(run, model)))
         if tuned := variables.pop("vlm", None):
             vlm = dataclasses.replace(vlm, read=lambda: tuned)
         self._act = functools.partial(jax.jit(model.act), jax.device_put(variables))

@@ -1,12 +1,23 @@
 """Pretraining on a mixture with video, fine-tuning on another robot, and the VLM backbone."""
 
 import json
+import os
 
 import numpy as np
 import pytest
 from flax.traverse_util import flatten_dict
 
-from tests.helpers import POLICY, TINY_VLM, refusal, train, train_arguments, two_arms, write_lerobot, write_videos
+from tests.helpers import (
+    POLICY,
+    TINY_VLM,
+    python,
+    refusal,
+    train,
+    train_arguments,
+    two_arms,
+    write_lerobot,
+    write_videos,
+)
 from tests.test_bases import PI05
 from tests.test_policy import assert_served_as_evaluated
 from visuomotor import UserError, load_policy, open_dataset, write_rlds
@@ -16,6 +27,15 @@ from visuomotor.train.run_folder import open_run
 
 ARMS = {"observation__cameras": "main,left_wrist,right_wrist", "data__sources__arms__camera": "image", "horizon": 25}
 ARMS |= {"data__sources__arms__state": "observation/joints,observation/grip"}
+_SPLIT = """
+import sys, numpy, visuomotor
+from visuomotor.policy import weights
+from visuomotor.train import mesh
+weights.fits_one_device, mesh._SMALLEST_SHARDED = lambda size: False, 64
+policy = visuomotor.load_policy(sys.argv[1])
+assert not policy.network.variables["backbone"]["vlm"]["connector"]["kernel"].is_fully_replicated
+numpy.save(sys.argv[2], policy.act([policy.example()]))
+"""
 
 
 @pytest.fixture(scope="module")
@@ -89,3 +109,6 @@ def test_pi05_with_a_state_in_its_prompt_and_a_moving_average(squares, tmp_path)
     start = find_vlm("random-pi05").weights()["expert"]["time_in"]["kernel"][()]
     assert np.array_equal(served, averaged) and 0 < abs(averaged - start).sum() < abs(latest - start).sum()
     assert_served_as_evaluated(run.path, atol=1e-4)
+
+    python("-c", _SPLIT, run.path, tmp_path / "split.npy", env=os.environ | {"JAX_NUM_CPU_DEVICES": "4"})
+    np.testing.assert_allclose(np.load(tmp_path / "split.npy"), policy.act([policy.example()]), atol=1e-4)

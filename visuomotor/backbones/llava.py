@@ -33,8 +33,7 @@ _RENAMES = {
 
 
 def _shape(config: Config) -> VlmShape:
-    if others := [key for key, value in _ONLY.items() if config.get(key, value) != value]:
-        raise KeyError(f"{others[0]} must be {_ONLY[others[0]]}")
+    parts.require_settings(config, _ONLY)
     vision, text = _VISION_DEFAULTS | config["vision_config"], config["text_config"]
     tower = parts.siglip_shape(vision, final_norm=False)
     tied = bool(config.get("tie_word_embeddings") or text.get("tie_word_embeddings"))

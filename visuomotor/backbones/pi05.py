@@ -32,8 +32,7 @@ _RENAMES = {
 
 
 def _shape(config: Config) -> VlmShape:
-    if others := [key for key, value in _ONLY.items() if config.get(key, value) != value]:
-        raise KeyError(f"{others[0]} must be {_ONLY[others[0]]}")
+    parts.require_settings(config, _ONLY)
     config = _SIZES | config
     decoder = parts.decoder_shape({"hidden_act": "gelu_pytorch_tanh"} | config["text_config"], "gemma")
     tower = dataclasses.replace(parts.siglip_shape(config["vision_config"]), resampling="bicubic")

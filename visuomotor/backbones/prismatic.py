@@ -40,8 +40,7 @@ def _tower(sizes: Config, layer_scale: bool, **own: object) -> TowerShape:
 
 
 def _shape(config: Config) -> VlmShape:
-    if others := [key for key, value in _ONLY.items() if config[key] != value]:
-        raise KeyError(f"{others[0]} must be {_ONLY[others[0]]}")
+    parts.require_settings(config, _ONLY)
     if not re.fullmatch(r"llama2-\d+b-pure|qwen25-.*", config["llm_backbone_id"]):
         raise KeyError("llm_backbone_id must be that of a plain Llama 2 or of a Qwen2.5")
     text, (dino, siglip) = _LLAMA_DEFAULTS | config["text_config"], config.get("timm_model_args", _TIMM_ARGUMENTS)

@@ -73,7 +73,9 @@ def _part(folder: Path, model: str, file: str) -> Path:
     own = folder / model.partition("/")[2]
     if (own / file).exists():
         return mirrored(own / file, list_folder(own)[0])
-    return hub.fetched(model, [file], f"Put its {file} in {own}.") / file
+    if not (path := hub.fetched(model, [file], remedy := f"Put its {file} in {own}.") / file).exists():
+        raise UserError(f"The download of '{model}' is incomplete. {remedy}")
+    return path
 
 
 def _write_weights(folder: Path, checkpoint: Path, towers: list[Path]) -> None:
@@ -100,7 +102,11 @@ def _resampled(positions: np.ndarray) -> np.ndarray:
     if positions.ndim != 3 or (side := math.isqrt(positions.shape[1])) ** 2 != positions.shape[1]:
         return positions
     weights = bicubic_weights(side, prismatic.SIDE // prismatic.PATCH, antialias=True)
-    return np.kron(weights, weights) @ positions.astype(np.float32)
+    grid = positions.astype(np.float64).reshape(len(positions), side, side, -1)
+    # Without BLAS, whose rounding differs between machines, as would then the model's fingerprint.
+    for _ in range(2):
+        grid = sum(weight[:, None] * grid[:, n, :, None] for n, weight in enumerate(weights.T))
+    return grid.reshape(len(grid), len(weights) ** 2, -1).astype(np.float32)
 
 
 def _check(folder: Path, config: Config, origin: str) -> None:

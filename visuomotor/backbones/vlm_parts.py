@@ -112,6 +112,12 @@ def cells(*counts: int) -> Int[np.ndarray, "tokens 3"]:
     return np.indices(counts).reshape(3, -1).T
 
 
+def require_settings(config: Config, only: Config) -> None:
+    """For those of which one value is supported."""
+    if others := [key for key, value in only.items() if config.get(key, value) != value]:
+        raise KeyError(f"{others[0]} must be {only[others[0]]}")
+
+
 def decoder_shape(text: Config, kind: str) -> Config:
     """The fields of a `VlmShape` that its text model decides. `kind` is `llama`, `qwen2` or `gemma`."""
     text = _DECODER_DEFAULTS | text

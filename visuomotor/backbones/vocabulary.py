@@ -22,9 +22,13 @@ def find_with_vocabulary(name: str) -> Path:
 
 def read_vocabulary(folder: Path) -> tokenizers.Tokenizer:
     try:
-        return tokenizers.Tokenizer.from_buffer((folder / VOCABULARY).read_bytes())
+        vocabulary = tokenizers.Tokenizer.from_buffer((folder / VOCABULARY).read_bytes())
     except Exception as error:  # The library has no error class of its own.
         raise UserError(f"{folder / VOCABULARY} is missing or damaged ({error}). Restore it.") from error
+    # transformers saves whatever padding and truncation its last call used.
+    vocabulary.no_padding()
+    vocabulary.no_truncation()
+    return vocabulary
 
 
 def write_byte_vocabulary(folder: Path, special: Sequence[str] = (), leading_space: bool = True) -> None:

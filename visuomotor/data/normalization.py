@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from visuomotor.data.clips import ClipSource
 from visuomotor.data.usable import action_passes, locate
@@ -57,15 +57,20 @@ class _Smallest:
         return float(ascending[0]), float(np.interp(self._rank, np.arange(len(ascending)), ascending))
 
 
-def percentiles(batches: Iterable[Float[np.ndarray, "rows dim"]], total: int, dim: int) -> list[Values]:
-    """The least of `total` rows, their 1st percentile, their greatest and their 99th percentile."""
+def usual_range(
+    batches: Iterable[Float[np.ndarray, "rows dim"]], total: int, dim: int
+) -> tuple[Values, Values, Bool[np.ndarray, " dim"]]:
+    """The 1st and 99th percentiles of `total` rows, and which dimensions are so sparse that they get their extremes."""
     tails = [(_Smallest(total), _Smallest(total)) for _ in range(dim)]
     for rows in batches:
         for values, (smallest, largest) in zip(rows.T, tails, strict=True):
             smallest.add(values)
             largest.add(-values)
-    ends = [(*low.least_and_quantile(), *np.negative(high.least_and_quantile())) for low, high in tails]
-    return list(np.transpose(ends))
+    (least, low), (most, high) = (
+        sign * np.array([pair[side].least_and_quantile() for pair in tails]).T for side, sign in enumerate((1, -1))
+    )
+    is_sparse = high - low <= _SPARSE_RATIO * (most - least)
+    return np.where(is_sparse, least, low), np.where(is_sparse, most, high), is_sparse
 
 
 def action_range(source: ClipSource, train: Int[np.ndarray, " episodes"]) -> ActionRange:
@@ -84,20 +89,19 @@ def action_range(source: ClipSource, train: Int[np.ndarray, " episodes"]) -> Act
         return actions[np.repeat(np.tile([False, True, False], len(episodes)), runs.ravel())]
 
     batches = itertools.starmap(chosen, action_passes(dataset))
-    least, low, most, high = percentiles(batches, counts.sum(), len(present))
-    if (least == most).all():
+    low, high, is_sparse = usual_range(batches, counts.sum(), len(present))
+    if (low == high).all():
         raise UserError(
             f"The action of {dataset.name} never changes, so nothing can be scored against it. Choose other fields "
             f"with --config.{dataset.config_key}.action, or `none`."
         )
-    is_sparse = high - low <= _SPARSE_RATIO * (most - least)
     for which, fate in [
-        (least == most, "never change"),
-        (is_sparse & (least < most), "are nearly always at rest, and are scaled by their extremes"),
+        (low == high, "never change"),
+        (is_sparse & (low < high), "are nearly always at rest, and are scaled by their extremes"),
     ]:
         if dims := np.flatnonzero(which & present).tolist():
             log.warning(f"{dataset.name}: action dimensions {dims} {fate}.")
-    return ActionRange(np.where(is_sparse, least, low).tolist(), np.where(is_sparse, most, high).tolist())
+    return ActionRange(low.tolist(), high.tolist())
 
 
 def _require_finite(source: ClipSource, episodes: range, actions: Float[np.ndarray, "steps dim"]) -> None:

@@ -12,7 +12,7 @@ from visuomotor.config import SourceConfig
 from visuomotor.data.clips import ClipSource
 from visuomotor.data.dataset import Dataset
 from visuomotor.data.frames import short_name
-from visuomotor.data.normalization import percentiles
+from visuomotor.data.normalization import usual_range
 from visuomotor.data.selectors import Selector, parse_selectors, split_names, width_of
 from visuomotor.data.usable import action_passes, locate
 from visuomotor.errors import UserError
@@ -128,7 +128,7 @@ def _scaling(
     batches, width = _states(source, episodes, state), width_of(list(state))
     if ranged:
         total = np.maximum(source.windows.stop - source.windows.first, 0)[episodes].sum()
-        _, low, _, high = percentiles(batches, total, width)
+        low, high, _ = usual_range(batches, total, width)
         return ((low + high) / 2).tolist(), ((high - low) / 2).tolist()
     origin, sums = None, np.zeros((3, width))
     for values in filter(len, batches):

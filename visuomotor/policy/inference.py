@@ -1,6 +1,7 @@
 """A trained policy, for use on a robot's observations."""
 
 import collections
+import contextlib
 import functools
 import logging
 import time
@@ -13,6 +14,7 @@ from jaxtyping import Float32
 
 from visuomotor.errors import UserError
 from visuomotor.nn.calls import in_calls
+from visuomotor.nn.precision import resolve_dtype
 from visuomotor.policy import requests
 from visuomotor.policy.backbones import Observation
 from visuomotor.policy.config import PolicyConfig, Sizes, without_recomputing
@@ -20,7 +22,7 @@ from visuomotor.policy.labels import find_target
 from visuomotor.policy.model import PolicyModel, build_model
 from visuomotor.policy.robot import Robot, stored_robots, widened
 from visuomotor.policy.senses import framed, open_senses
-from visuomotor.policy.weights import read_variables
+from visuomotor.policy.weights import on_devices, read_variables
 from visuomotor.presets import find_system
 from visuomotor.settings import validate
 from visuomotor.storage import PathLike
@@ -48,13 +50,15 @@ class Network:
         self.model = build_model(
             without_recomputing(self.config), self.sizes, find_target(self.config.target.kind).model, self.senses.vlm
         )
-        self.variables, self.counts = read_variables(run, self.model), collections.Counter[str]()
+        self.variables, self._mesh = on_devices(read_variables(run, self.model), resolve_dtype(self.config.dtype))
+        self.counts = collections.Counter[str]()
 
     def __call__(self, observation: Observation) -> Float32[np.ndarray, "batch horizon action"]:
         """Normalised chunks. Batches are padded to a power of two, so that few are compiled."""
 
         def act(*arrays: np.ndarray) -> Any:
-            return _act(self.model, self.variables, dict(zip(observation, arrays, strict=True)))
+            with jax.set_mesh(self._mesh) if self._mesh else contextlib.nullcontext():
+                return _act(self.model, self.variables, dict(zip(observation, arrays, strict=True)))
 
         return in_calls(act, 1 << (len(observation["state"]) - 1).bit_length(), *observation.values())
 

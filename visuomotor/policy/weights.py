@@ -8,14 +8,17 @@ from typing import Any
 import jax
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
+from jax.sharding import Mesh
 
 from visuomotor.backbones.vlm import EXPERT, EXPERT_ACTION
 from visuomotor.errors import UserError
 from visuomotor.nn import lora
+from visuomotor.nn.placement import platform
 from visuomotor.nn.trees import joined
 from visuomotor.policy.backbones import Observation
 from visuomotor.policy.model import AVERAGE, PRETRAINED, PolicyModel
 from visuomotor.policy.targets import CONSTANTS, Params
+from visuomotor.train.mesh import fits_one_device, local_mesh, placed, shard_state
 from visuomotor.train.run_folder import Run
 from visuomotor.train.step import Task
 
@@ -44,12 +47,12 @@ def in_use(params: Params, state: Params) -> Params:
     return joined(state.get(AVERAGE, params), {name: tree for name, tree in state.items() if name != AVERAGE})
 
 
-def read_variables(run: Run, model: Task, backend: str | None = None) -> Params:
-    """The latest checkpoint's, with any LoRA factors multiplied in."""
+def read_variables(run: Run, model: Task) -> Params:
+    """The latest checkpoint's, in the host's memory, with any LoRA factors multiplied in."""
     span, step = run.latest()
     stored, wanted = (
         flatten_dict(in_use(*trees))
-        for trees in (run.model(span, backend), jax.eval_shape(model.init, jax.random.key(0)))
+        for trees in (run.model(span, "cpu"), jax.eval_shape(model.init, jax.random.key(0)))
     )
     unexpected = [f"{'/'.join(path)} is unexpected" for path in stored if path not in wanted]
     if faults := _misfits(stored, wanted) + unexpected:
@@ -59,9 +62,22 @@ def read_variables(run: Run, model: Task, backend: str | None = None) -> Params:
     return unflatten_dict(lora.merged(stored))
 
 
+def on_devices(variables: Params, dtype: str) -> tuple[Params, Mesh | None]:
+    """An accelerator gets a VLM's kernels in the dtype of their products. If one is too small, the host's share them."""
+
+    def kept(path: tuple[str, ...], leaf: Any) -> np.ndarray:
+        is_cast = platform() != "cpu" and path[:2] == PRETRAINED and path[-1] == "kernel"
+        return np.asarray(leaf, dtype if is_cast else None)
+
+    variables = unflatten_dict({path: kept(path, leaf) for path, leaf in flatten_dict(variables).items()})
+    if fits_one_device(sum(leaf.nbytes for leaf in jax.tree.leaves(variables))):
+        return jax.device_put(variables), None
+    return jax.tree.map(placed, variables, shard_state(variables, mesh := local_mesh())), mesh
+
+
 def inherited(parent: Run, fresh: Params, same_labels: bool) -> Params:
     """The variables of `fresh` that start from the parent's."""
-    theirs = lora.merged(flatten_dict(in_use(*parent.model(parent.latest()[0]))))
+    theirs = lora.merged(flatten_dict(in_use(*parent.model(parent.latest()[0], "cpu"))))
     ours = {path: leaf for path, leaf in flatten_dict(fresh).items() if path[-1] not in (lora.DOWN, lora.UP)}
     unfit = [path for path in ours if path not in theirs or theirs[path].shape != ours[path].shape]
     layers = {path[:2] for path in unfit if path[0] == "target" or _OF_THE_DATA.fullmatch(path[1])}

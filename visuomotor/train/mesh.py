@@ -102,6 +102,11 @@ def for_inference(weights: Any, dtype: str) -> Any:
     return jax.tree.map(placed, weights, shard_state(jax.tree.map_with_path(kept, weights), local_mesh()))
 
 
+def fits_one_device(size: int) -> bool:
+    """Whether so many bytes of weights leave a quarter of a device's memory for running them."""
+    return size <= 0.75 * (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", np.inf)
+
+
 def shard_state(shapes: Any, mesh: AnyMesh) -> Any:
     """The same shapes with shardings. `fsdp` splits each large array along its longest axis that allows it."""
 
