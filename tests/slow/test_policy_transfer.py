@@ -30,10 +30,9 @@ ARMS |= {"data__sources__arms__state": "observation/joints,observation/grip"}
 _SPLIT = """
 import sys, numpy, visuomotor
 from visuomotor.policy import weights
-from visuomotor.train import mesh
-weights.fits_one_device, mesh._SMALLEST_SHARDED = lambda size: False, 64
+weights.fits_one_device = lambda size: False
 policy = visuomotor.load_policy(sys.argv[1])
-assert not policy.network.variables["backbone"]["vlm"]["connector"]["kernel"].is_fully_replicated
+assert not policy.network.variables["backbone"]["vlm"]["decoder"]["block_0"]["up"]["kernel"].is_fully_replicated
 numpy.save(sys.argv[2], policy.act([policy.example()]))
 """
 

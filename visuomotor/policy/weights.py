@@ -63,7 +63,7 @@ def read_variables(run: Run, model: Task) -> Params:
 
 
 def on_devices(variables: Params, dtype: str) -> tuple[Params, Mesh | None]:
-    """An accelerator gets a VLM's kernels in the dtype of their products. If one is too small, the host's share them."""
+    """An accelerator gets a VLM's kernels in their products' dtype. If one is too small, the host's share them."""
 
     def kept(path: tuple[str, ...], leaf: Any) -> np.ndarray:
         is_cast = platform() != "cpu" and path[:2] == PRETRAINED and path[-1] == "kernel"
