@@ -1,11 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PEERS := .venv-parity/bin
-SOURCES := visuomotor terra_jax uvt_jax robointer_jax configs launch tests benchmarks setup.py
+SOURCES := visuomotor terra_jax uvt_jax robointer_jax configs launch tests benchmarks notebooks setup.py
 # The installs compile nothing, so Python must keep what it compiles. Otherwise each process starts 5 s later.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-slow test-pod lint parity lock sample
+.PHONY: install demo test test-slow test-pod test-wheel lint parity lock sample
 .DELETE_ON_ERROR:
 
 install: .venv/runtime.installed
@@ -21,6 +21,9 @@ test-slow: .venv/dev.installed
 
 test-pod: .venv/dev.installed
 	$(BIN)/pytest tests/pod
+
+test-wheel: .venv/dev.installed
+	$(BIN)/pytest tests/wheel
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check $(SOURCES)

@@ -29,9 +29,9 @@ def seconds(
 
 def default_data() -> str:
     """The real recordings where they are at hand, and the built-in sample elsewhere."""
-    from visuomotor.commands import unpacked_sample
+    from visuomotor.commands import sample_path
 
-    return str(SHARED_RECORDINGS if SHARED_RECORDINGS.exists() else unpacked_sample())
+    return str(SHARED_RECORDINGS if SHARED_RECORDINGS.exists() else sample_path())
 
 
 def in_fresh_process(module: str, *arguments: Any) -> dict[str, Any]:

@@ -260,6 +260,6 @@ def test_bad_cameras_folders_and_a_missing_extra(data, tmp_path, capsys, monkeyp
         with pytest.raises(UserError, match="frame 48 is marked"):
             project.click(0, 48, 0.5, 0.5)
     monkeypatch.setitem(sys.modules, "transformers", None)
-    assert 'pip install ".[annotate]"' in refusal(capsys, arguments)
+    assert 'pip install "visuomotor[annotate]"' in refusal(capsys, arguments)
     other = tabletop.write_tabletop(tmp_path / "other", [7])
     assert "annotates another dataset" in refusal(capsys, ["annotate", other, *arguments[2:]])

@@ -1,6 +1,7 @@
 """The manual's Python examples run as written."""
 
 import dataclasses
+import json
 import re
 from pathlib import Path
 
@@ -10,7 +11,8 @@ import pytest
 from robointer_jax.settings import Annotating, Asking
 from terra_jax.config import TerraConfig
 from tests import robointer_release as release
-from visuomotor import load_config
+from tests.helpers import refusal, train, train_arguments
+from visuomotor import load_config, load_weights
 from visuomotor.config import SourceConfig
 from visuomotor.settings import validate
 
@@ -67,3 +69,18 @@ def test_a_users_own_source(tmp_path):
 def test_every_key_of_a_record_is_documented():
     documented = set(re.findall(r"`(\w+)`", (ROOT / "docs" / "sources.md").read_text()))
     assert {field.name for field in dataclasses.fields(SourceConfig)} <= documented
+
+
+def test_a_users_own_task(squares, tmp_path, capsys):
+    [example] = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "tasks.md").read_text(), re.DOTALL)
+    (file := tmp_path / "inverse.py").write_text(example)
+    own = {"preset": str(file), "options__width": 4, "batch_size": 16, "data__held_out_fraction": 0.25}
+    before = train(squares, tmp_path / "before", **own, steps=0)
+    run = train(squares, tmp_path / "run", **own, init_from=before)
+    start, end = (json.loads((folder / "eval.json").read_text())["rows"]["squares"]["l1"] for folder in (before, run))
+    assert end < 0.6 * start and load_weights(run)[0]["layers_0"]["kernel"].shape == (8, 8, 3, 4)
+    assert "evaluates it again" in refusal(capsys, ["eval", run])
+    assert "options.width: 4 there, 5 here" in refusal(
+        capsys, train_arguments(squares, run, **own | {"options__width": 5})
+    )
+    assert "was not found" in refusal(capsys, train_arguments(squares, tmp_path / "other", **own, task=f"{file}:Other"))

@@ -112,7 +112,7 @@ def test_the_demo_runs_on_the_sample(tmp_path, capsys):
         capsys, "demo", "--workdir", tmp_path, *(f"--config.{key}={value}" for key, value in debug.items())
     )
     assert "first_frame_and_latent" in printed and f"Report: {tmp_path / 'report.html'}" in printed
-    assert len(open_dataset(commands.unpacked_sample())) == 64
+    assert len(open_dataset(commands.sample_path())) == 64
 
 
 def test_help_imports_nothing_heavy():

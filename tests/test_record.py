@@ -71,4 +71,4 @@ def test_an_unknown_task_lists_the_known_ones(tmp_path):
 def test_a_missing_extra_and_bad_numbers_are_named(tmp_path, capsys, monkeypatch):
     assert "'episodes' cannot be '0'" in refusal(capsys, ["record", tmp_path, "--episodes", "0"])
     monkeypatch.setitem(sys.modules, "mujoco", None)
-    assert 'pip install ".[sim]"' in refusal(capsys, ["record", tmp_path])
+    assert 'pip install "visuomotor[sim]"' in refusal(capsys, ["record", tmp_path])

@@ -19,10 +19,11 @@ SAMPLE = Path(__file__).parent / "sim" / "sample"
 def demo(workdir: str, overrides: dict[str, str]) -> None:
     """Train and evaluate terra/small on the built-in Meta-World sample."""
     # With eight tasks in so few episodes, the readers need half of them.
-    train("terra/small", [str(unpacked_sample())], workdir, {"data.held_out_fraction": "0.5"} | overrides)
+    train("terra/small", [str(sample_path())], workdir, {"data.held_out_fraction": "0.5"} | overrides)
 
 
-def unpacked_sample() -> Path:
+def sample_path() -> Path:
+    """The built-in sample, as an RLDS dataset: 64 episodes of eight Meta-World tasks."""
     from visuomotor.data.video_pack import unpack
 
     path = local_cache() / "sample" / digest((SAMPLE / "frames.mp4").read_bytes()) / "metaworld_sample"

@@ -7,6 +7,11 @@ class UserError(ValueError):
     """Names the file or key at fault and the remedy. The command prints it without a traceback."""
 
 
+def missing_extra(need: str, extra: str) -> UserError:
+    """pip adds an extra to an installed package without looking for that package, however it was installed."""
+    return UserError(f'{need}. Run: pip install "visuomotor[{extra}]"')
+
+
 class Damaged(UserError):
     """A fault in the data itself, which may be skipped on request. A failure to fetch the data never is."""
 

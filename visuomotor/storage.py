@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
 
-from visuomotor.errors import UserError
+from visuomotor.errors import UserError, missing_extra
 
 PathLike = str | os.PathLike[str]
 T = TypeVar("T")
@@ -66,7 +66,7 @@ def any_path(path: PathLike) -> Path:
     try:
         _ = remote.fs
     except ImportError as error:
-        raise UserError(f'{path} needs s3fs. In the checkout of visuomotor, run: pip install ".[s3]"') from error
+        raise missing_extra(f"{path} needs s3fs", "s3") from error
     return cast(Path, remote)
 
 

@@ -16,7 +16,7 @@ from robointer_jax.masks import Mask
 from robointer_jax.sheet import Click
 from visuomotor.backbones import hub
 from visuomotor.data.images import Image
-from visuomotor.errors import UserError
+from visuomotor.errors import missing_extra
 
 Frames = Callable[[int], Image]
 Tracker = Callable[[Frames, int, Sequence[Click]], Iterator[tuple[int, Mask]]]
@@ -37,7 +37,7 @@ class Sam:
             import torch  # noqa: F401
             import transformers  # noqa: F401
         except ImportError as error:
-            raise UserError('Tracking objects needs SAM 2. In the checkout, run: pip install ".[annotate]"') from error
+            raise missing_extra("Tracking objects needs SAM 2", "annotate") from error
         folder = hub.local_model(hub.find_model(name))
         hub.read_shape(folder, "SAM 2", ("sam2_video",), dict)
         self._follower, self._chooser = _Model(folder, size), _Model(folder, min(2 * size, _LARGEST_INPUT))

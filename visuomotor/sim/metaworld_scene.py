@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Float
 
 from visuomotor.data.images import Image
-from visuomotor.errors import UserError
+from visuomotor.errors import UserError, missing_extra
 from visuomotor.sim.recording import Recording
 from visuomotor.sim.truth import Truth, Witness
 
@@ -30,7 +30,7 @@ def _import_simulator() -> tuple[Any, Any, Any]:
         from metaworld.env_dict import ALL_V3_ENVIRONMENTS
         from metaworld.policies import ENV_POLICY_MAP
     except ModuleNotFoundError as error:
-        raise UserError('This needs Meta-World. In the checkout, run: pip install ".[sim]"') from error
+        raise missing_extra("This needs Meta-World", "sim") from error
     except (ImportError, AttributeError, RuntimeError) as error:
         raise _no_opengl(error) from error
     return mujoco, ALL_V3_ENVIRONMENTS, ENV_POLICY_MAP

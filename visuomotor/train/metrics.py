@@ -12,7 +12,7 @@ from typing import Any
 
 from visuomotor import hosts
 from visuomotor.config import WandbConfig
-from visuomotor.errors import UserError
+from visuomotor.errors import UserError, missing_extra
 from visuomotor.files import write_text
 from visuomotor.storage import copy_files, is_remote, list_files, list_folder
 
@@ -86,7 +86,7 @@ def import_wandb() -> Any:
     try:
         import wandb
     except ImportError as error:
-        raise UserError('wandb.project is set. In the checkout of visuomotor, run: pip install ".[wandb]"') from error
+        raise missing_extra("wandb.project is set", "wandb") from error
     return wandb
 
 
