@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import re
+import shlex
 from pathlib import Path
 
 import numpy as np
@@ -12,11 +13,40 @@ from robointer_jax.settings import Annotating, Asking
 from terra_jax.config import TerraConfig
 from tests import robointer_release as release
 from tests.helpers import refusal, train, train_arguments
-from visuomotor import load_config, load_weights
+from visuomotor import cli, load_config, load_weights
 from visuomotor.config import SourceConfig
+from visuomotor.presets import find_system, preset_files
 from visuomotor.settings import validate
 
 ROOT = Path(__file__).parents[1]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+
+
+def commands_in(page):
+    """The words of each `visuomotor` command in a page's shell examples, other than synopses."""
+    script = "".join(re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL)).replace("\\\n", " ")
+    lines = [line for line in script.splitlines() if line.startswith("visuomotor ") and " [--" not in line]
+    return [shlex.split(line, comments=True)[1:] for line in lines]
+
+
+@pytest.mark.parametrize("page", list(filter(commands_in, PAGES)), ids=lambda page: page.name)
+def test_every_command_has_options_and_settings_that_exist(page):
+    parser = cli._parser()
+    for words in commands_in(page):
+        rest, overrides = cli._split_overrides(words, parser)
+        if (preset := vars(parser.parse_args(rest)).get("config")) in preset_files():
+            config = load_config(preset, overrides)
+            find_system(config.system).settings_of(config)
+        else:
+            assert preset is None or preset.endswith(".py")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_somewhere(page):
+    for name, anchor in re.findall(r"\]\(([\w./]*)(?:#([\w-]+))?\)", page.read_text()):
+        assert (target := page.parent / name if name else page).exists()
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in headings], name
 
 
 @pytest.mark.parametrize(
