@@ -22,7 +22,7 @@ def find_with_vocabulary(name: str) -> Path:
 
 def read_vocabulary(folder: Path) -> tokenizers.Tokenizer:
     try:
-        vocabulary = tokenizers.Tokenizer.from_buffer((folder / VOCABULARY).read_bytes())
+        vocabulary = tokenizers.Tokenizer.from_str((folder / VOCABULARY).read_text(encoding="utf-8-sig"))
     except Exception as error:  # The library has no error class of its own.
         raise UserError(f"{folder / VOCABULARY} is missing or damaged ({error}). Restore it.") from error
     # transformers saves whatever padding and truncation its last call used.
