@@ -72,6 +72,7 @@ def test_the_result_is_the_clean_ones_and_nothing_is_written(kind, request, tmp_
     make, read = READERS[kind]
     clean = make(request, tmp_path / "clean")
     before = snapshot(saved := resaved(clean, tmp_path))
-    assert len(expected := read(clean))
+    expected = read(clean)
+    assert len(expected)
     np.testing.assert_equal(read(saved), expected)
     assert snapshot(saved) == before

@@ -6,6 +6,7 @@ import pytest
 from scipy import special
 
 from tests.helpers import relative_error
+from visuomotor.nn import attention
 from visuomotor.nn.precision import matmul
 from visuomotor.nn.transformer import BlockShape, Transformer
 
@@ -52,3 +53,10 @@ def test_bfloat16_products_are_bfloat16_in_both_passes(monkeypatch, backend):
         assert relative_error(actual, expected) < 1e-2
     products = [line for line in jax.jit(gradient).lower(left, right).as_text().splitlines() if "dot_general" in line]
     assert len(products) == 2 and all("(tensor<2x8x8xbf16>, tensor<2x8x8xbf16>)" in line for line in products)
+
+
+def test_the_token_that_evens_a_length_for_cudnn_changes_nothing():
+    rng = np.random.default_rng(0)
+    operands = [rng.normal(size=(2, tokens, 2, 8)).astype(np.float32) for tokens in (5, 7, 7)]
+    expected = attention.attend(*operands, "float32")
+    np.testing.assert_allclose(attention.evened(*operands, "xla"), expected, atol=1e-5)

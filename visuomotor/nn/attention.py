@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -42,7 +42,7 @@ def attend(
         if platform == "tpu":
             return _on_each_device(splash, *operands)
         if platform == "cuda" and dim % 8 == 0 and dim <= 128 and _has_cudnn_attention():
-            return jax.nn.dot_product_attention(*operands, implementation="cudnn")
+            return evened(*operands)
     if platform == "cpu" and queries == 1:
         return _one_query(query, key, value, bias)
     grouped = batch, key.shape[2], -1  # Neighbouring heads that share their keys go through one product.
@@ -75,6 +75,15 @@ def in_windows(
     bias = (bias[:, 0, 0, windows] + masking(jnp.asarray(windows >= 0))).reshape(-1, 1, 1, size)
     places = np.argsort(windows, axis=None)[-query.shape[1] :]
     return attention(*operands, bias=bias).reshape(batch, -1, *query.shape[2:])[:, places]
+
+
+def evened(query: Queries, key: Keys, value: Keys, implementation: Literal["cudnn", "xla"] = "cudnn") -> Queries:
+    """JAX differentiates cuDNN's kernel only at even lengths, so an odd one gets one more token, which is masked."""
+    counts = {"query_seq_lengths": query.shape[1], "key_value_seq_lengths": key.shape[1]}
+    is_odd = any(count % 2 for count in counts.values())
+    lengths: Any = {name: jnp.full(len(query), count, jnp.int32) for name, count in counts.items() if is_odd}
+    padded = (jnp.pad(x, [(0, 0), (0, x.shape[1] % 2), (0, 0), (0, 0)]) for x in (query, key, value))
+    return jax.nn.dot_product_attention(*padded, **lengths, implementation=implementation)[:, : query.shape[1]]
 
 
 def _has_cudnn_attention() -> bool:
