@@ -59,4 +59,4 @@ def test_the_token_that_evens_a_length_for_cudnn_changes_nothing():
     rng = np.random.default_rng(0)
     operands = [rng.normal(size=(2, tokens, 2, 8)).astype(np.float32) for tokens in (5, 7, 7)]
     expected = attention.attend(*operands, "float32")
-    np.testing.assert_allclose(attention.evened(*operands, "xla"), expected, atol=1e-5)
+    np.testing.assert_allclose(attention.evened(*operands, implementation="xla"), expected, atol=1e-5)

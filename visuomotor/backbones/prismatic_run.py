@@ -7,6 +7,7 @@ import functools
 import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
@@ -102,7 +103,7 @@ def _resampled(positions: np.ndarray) -> np.ndarray:
     if positions.ndim != 3 or (side := math.isqrt(positions.shape[1])) ** 2 != positions.shape[1]:
         return positions
     weights = bicubic_weights(side, prismatic.SIDE // prismatic.PATCH, antialias=True)
-    grid = positions.astype(np.float64).reshape(len(positions), side, side, -1)
+    grid: Any = positions.astype(np.float64).reshape(len(positions), side, side, -1)
     # Without BLAS, whose rounding differs between machines, as would then the model's fingerprint.
     for _ in range(2):
         grid = sum(weight[:, None] * grid[:, n, :, None] for n, weight in enumerate(weights.T))

@@ -77,7 +77,7 @@ def in_windows(
     return attention(*operands, bias=bias).reshape(batch, -1, *query.shape[2:])[:, places]
 
 
-def evened(query: Queries, key: Keys, value: Keys, implementation: Literal["cudnn", "xla"] = "cudnn") -> Queries:
+def evened(query: Queries, key: Keys, value: Keys, *, implementation: Literal["cudnn", "xla"] = "cudnn") -> Queries:
     """JAX differentiates cuDNN's kernel only at even lengths, so an odd one gets one more token, which is masked."""
     counts = {"query_seq_lengths": query.shape[1], "key_value_seq_lengths": key.shape[1]}
     is_odd = any(count % 2 for count in counts.values())
