@@ -44,7 +44,7 @@ def find_origin(config: ExecutorConfig, before: Run | None, parent: Run | None) 
     """A run that resumes needs no network, nor a planner's folder that is gone. One that is there may have changed."""
     stored = validate(ExecutorConfig, before.record["config"]) if before and before.saved_steps() else None
     is_used = config.form != VANILLA or config.foresight.reads_trace
-    is_gone = stored and stored.planner == config.planner and not any_path(config.planner).exists()
+    is_gone = stored and config.planner and stored.planner == config.planner and not any_path(config.planner).exists()
     planner = _planner(config) if config.planner and is_used and not is_gone else None
     world = _world(config, before if stored and stored.foresight.world == config.foresight.world else None)
     if not config.starts_as_planner:
