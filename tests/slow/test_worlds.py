@@ -63,6 +63,7 @@ def test_both_comparisons_and_then_the_guided_executor_acts(tmp_path, capsys):
     rows = reproduce("guidance", **own)
     assert list(rows) == ["none", "no_control", "plan_only", "world", "oracle"] and rows["world"]["malformed"] < 0.5
     assert len({row["action_l1"] for row in rows.values()}) == len(rows)
+    assert reproduce("guidance", **own) == rows  # Each row resumes, with a planner or without.
     planned = ["imagine", tmp_path / "world/runs/trace", "--data", path, "--planner", planner]
     assert cli.main(list(map(str, [*planned, "--output", tmp_path / "planned.mp4"]))) == 0
     assert "Conditions: text, trace." in capsys.readouterr().err
