@@ -31,7 +31,7 @@ def run(*command, cwd, status=0):
 
 @pytest.fixture(scope="module")
 def tracked():
-    return run("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT).splitlines()
+    return run("git", "ls-files", cwd=ROOT).splitlines()
 
 
 @pytest.fixture(scope="module")
