@@ -151,3 +151,11 @@ def test_wrong_settings_are_refused_before_any_work(squares, annotated, tmp_path
     )
     assert "image_resize_strategy must be resize-naive" in refused(**PI05 | {"backbone__model": folder})
     assert not (tmp_path / "run" / "run.json").exists()
+
+
+def test_a_prismatic_config_must_state_how_it_resizes(tmp_path):
+    folder, config = copied("openvla", tmp_path / "base", dict), dict(prismatic.RANDOM["openvla"])
+    del config["image_resize_strategy"]
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(UserError, match="image_resize_strategy must be resize-naive"):
+        find_vlm(str(folder))

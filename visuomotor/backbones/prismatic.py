@@ -40,7 +40,7 @@ def _tower(sizes: Config, layer_scale: bool, **own: object) -> TowerShape:
 
 
 def _shape(config: Config) -> VlmShape:
-    parts.require_settings(config, _ONLY)
+    parts.require_settings(dict.fromkeys(_ONLY) | config, _ONLY)  # Prismatic's own defaults are other values.
     if not re.fullmatch(r"llama2-\d+b-pure|qwen25-.*", config["llm_backbone_id"]):
         raise KeyError("llm_backbone_id must be that of a plain Llama 2 or of a Qwen2.5")
     text, (dino, siglip) = _LLAMA_DEFAULTS | config["text_config"], config.get("timm_model_args", _TIMM_ARGUMENTS)
