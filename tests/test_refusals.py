@@ -29,7 +29,7 @@ def run(finished, tmp_path):
         ({"optimizer__learning_rate": "inf"}, "must be a finite number"),
         ({"model__heads": 5}, "multiple of heads"),
         ({"model": 5}, "'model' cannot be"),
-        ({"system": "other"}, "one of: executor, lapa, planner, policy, terra, univla, uvt_vae"),
+        ({"system": "other"}, "one of: executor, lapa, planner, policy, task, terra, univla, uvt_vae, world."),
         ({"mesh__fsdp": 3}, "divisor of the number of devices"),
         ({"features__image_size": 100}, "multiple of the backbone's 14-pixel patch"),
         ({"data__camera": "wrist"}, "no camera named 'wrist'. The candidates are: image"),
