@@ -44,6 +44,8 @@ setup(
         "lmdb>=1.6",
         "matplotlib>=3.9",
         "ml-collections>=1.1",
+        # 0.7.0 adds most of a second to every start. The JAX releases for later Pythons require it.
+        "ml-dtypes>=0.5,!=0.7.0; python_version < '3.12'",
         "msgpack>=1.0",
         "numpy>=2.0",
         "opencv-python-headless>=4.10",
