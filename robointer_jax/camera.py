@@ -8,8 +8,7 @@ import pydantic
 from jaxtyping import Float
 from scipy.spatial.transform import Rotation
 
-from robointer_jax.formats.source import first_fault
-from visuomotor.errors import UserError
+from visuomotor.errors import UserError, first_fault
 from visuomotor.files import read_json
 
 Poses = Float[np.ndarray, "... 4 4"]

@@ -24,6 +24,7 @@ from visuomotor.errors import UserError
 from visuomotor.files import digest
 from visuomotor.storage import PathLike, any_path
 from visuomotor.train.compilation import use_compilation_cache
+from visuomotor.train.fit import as_described
 from visuomotor.train.run_folder import Run, Span, find_trained, open_run
 
 log = logging.getLogger(__name__)
@@ -144,7 +145,8 @@ def of_run(run: Run, span: Span | None = None) -> LatentActionTokenizer:
         raise UserError(f"{run.path} is still in UniVLA's first stage, which has no task codes. Finish its training.")
     use_compilation_cache()
     model = build_model(config, read_shape(run.backbone).width)
-    weights = Weights(model, model.variables(*run.model(span)))
+    wanted = jax.eval_shape(model.untrained, jax.random.key(0))
+    weights = Weights(model, as_described(run, model.variables(*run.model(span)), wanted))
     sources = zip((place["name"] for place in run.record["data"]), run.record["inputs"]["data"].values(), strict=True)
     return LatentActionTokenizer(
         config, weights, run.backbone, dict(sources), run.trained_ids(), run.saved_steps()[span]

@@ -1,6 +1,10 @@
 import gc
 import importlib.metadata
 import os
+import re
+import resource
+import signal
+from pathlib import Path
 
 import pytest
 
@@ -32,6 +36,22 @@ def cache(tmp_path_factory):
         use_compilation_cache()
         patch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
         yield folder
+
+
+@pytest.fixture(autouse=True)
+def capped(request):
+    """A property-based test fails, and does not hang or exhaust the machine, on an input that is costly to read."""
+    if not getattr(request.function, "is_hypothesis_test", False) or not (status := Path("/proc/self/status")).exists():
+        yield
+        return
+    used = 1024 * int(re.search(r"VmData:\s*(\d+)", status.read_text())[1])
+    limits = resource.getrlimit(resource.RLIMIT_DATA)
+    resource.setrlimit(resource.RLIMIT_DATA, (used + 2**31, limits[1]))
+    signal.signal(signal.SIGPROF, lambda *_: pytest.fail("It took two minutes of processor time."))
+    signal.setitimer(signal.ITIMER_PROF, 120)
+    yield
+    signal.setitimer(signal.ITIMER_PROF, 0)
+    resource.setrlimit(resource.RLIMIT_DATA, limits)
 
 
 @pytest.fixture

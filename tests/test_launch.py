@@ -211,6 +211,12 @@ def test_a_world_models_parts_must_be_too(world, key):
         launch("tpu", config="world/1_3b", **{"mesh.fsdp": 1, "eval.lpips": "", key: "./model"})
 
 
+def test_a_tasks_file_must_be_installed_on_the_hosts(world, tmp_path):
+    (config := tmp_path / "own.py").write_text("from visuomotor import *\nget_config = lambda: task_config('a.py:A')")
+    with pytest.raises(UserError, match=r"task is in a\.py.*MODULE:NAME"):
+        launch("tpu", config=str(config))
+
+
 def test_a_missing_or_failing_program_is_named(world):
     world.add("xpk", "exit 3")
     with pytest.raises(UserError, match="job ended with code 3"):

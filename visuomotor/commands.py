@@ -199,11 +199,11 @@ def _api_key() -> str:
 
 
 def _print_results(results: dict[str, Any], workdir: str, report: str = "report.html") -> None:
-    from jax._src import distributed
+    import jax
 
     from visuomotor.report.table import Table
 
-    if distributed.global_state.process_id:
+    if jax.distributed.is_initialized() and jax.process_index():
         return
     print(
         f"\n{Table.from_rows(results['rows'], results['headline_metrics'], results.get('shown_intervals')).as_text()}\n"

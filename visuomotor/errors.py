@@ -1,5 +1,10 @@
 """The errors for anything that a user can put right."""
 
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import pydantic
+
 SKIP_HINT = "To go on without damaged episodes, set --config.data.skip_damaged=True."
 
 
@@ -36,3 +41,10 @@ class Preempted(Interrupted):
 class HostLost(Interrupted):
     def __init__(self, host: str) -> None:
         super().__init__(f"{host} stopped answering. Run the same command to resume, on any number of hosts.", 42)
+
+
+def first_fault(error: "pydantic.ValidationError", skipped: int = 0) -> str:
+    """As a clause. The first `skipped` steps of its location are the caller's to tell."""
+    fault = error.errors(include_input=False)[0]
+    place, cause = ".".join(map(str, fault["loc"][skipped:])), fault["msg"].removeprefix("Value error, ")
+    return f"{f'at {place}, ' if place else ''}{cause[:1].lower()}{cause[1:]}"

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from visuomotor.errors import UserError
+from visuomotor.errors import UserError, first_fault
 from visuomotor.storage import any_path, copy_file, copy_files, is_remote, list_files, local_path
 
 
@@ -119,3 +119,13 @@ def parse_json(data: bytes, origin: object) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise UserError(f"{origin} should hold a JSON object. Restore it from its source.")
     return value
+
+
+def require_form(value: Any, form: type, origin: object) -> None:
+    """That a JSON value has the fields of a dataclass, each of its type. Other keys may be there too."""
+    import pydantic
+
+    try:
+        pydantic.TypeAdapter(form).validate_json(json.dumps(value), strict=True)
+    except pydantic.ValidationError as error:
+        raise UserError(f"{origin} is damaged: {first_fault(error)}. Restore it from its source.") from error

@@ -19,7 +19,6 @@ from visuomotor.data.sources import Paths, open_sources
 from visuomotor.errors import UserError
 from visuomotor.files import write_json
 from visuomotor.policy.chunks import Chunks, action_width
-from visuomotor.policy.weights import require_fit
 from visuomotor.presets import read_settings
 from visuomotor.report import run as run_report
 from visuomotor.report.page import Section, write_page
@@ -27,6 +26,7 @@ from visuomotor.report.table import Table
 from visuomotor.settings import bounded, validate
 from visuomotor.storage import PathLike, any_path, local_path
 from visuomotor.train.compilation import use_compilation_cache
+from visuomotor.train.fit import require_fit
 from visuomotor.train.mesh import make_mesh
 from visuomotor.train.outline import Outline
 from visuomotor.train.run_folder import Run, Span, open_run

@@ -17,7 +17,6 @@ from robointer_jax.camera import with_angles
 from robointer_jax.footage import chosen_camera, episode_name, film_id
 from robointer_jax.formats.folder import DESCRIPTION, Folder
 from robointer_jax.formats.released import trajectory_of
-from robointer_jax.formats.source import first_fault
 from robointer_jax.outputs import claim_output
 from robointer_jax.settings import Annotating
 from robointer_jax.sheet import GRIPPER, MAX_TEXT, Click, Marks, Sheet, Verdict
@@ -25,7 +24,7 @@ from visuomotor.data import frames
 from visuomotor.data.dataset import Dataset, Episode
 from visuomotor.data.images import Image
 from visuomotor.data.opening import open_dataset
-from visuomotor.errors import UserError
+from visuomotor.errors import UserError, first_fault
 from visuomotor.files import digest
 from visuomotor.progress import progress
 from visuomotor.settings import validate

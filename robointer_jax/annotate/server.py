@@ -15,9 +15,8 @@ from aiohttp import web
 from robointer_jax.annotate.background import Background
 from robointer_jax.annotate.project import Conflict, Project
 from robointer_jax.annotate.views import Views
-from robointer_jax.formats.source import first_fault
 from robointer_jax.sheet import Marks
-from visuomotor.errors import UserError
+from visuomotor.errors import UserError, first_fault
 
 HOST = "127.0.0.1"
 MAX_EDIT_BYTES = 2**20

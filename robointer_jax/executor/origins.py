@@ -21,9 +21,9 @@ from visuomotor.errors import UserError
 from visuomotor.files import read_json, staged
 from visuomotor.nn import lora
 from visuomotor.nn.trees import Params, joined
-from visuomotor.policy.weights import require_fit
 from visuomotor.settings import differences, validate
 from visuomotor.storage import any_path, remove_folder
+from visuomotor.train.fit import require_fit
 from visuomotor.train.run_folder import Run
 
 _OF_THE_ROBOT = re.compile(

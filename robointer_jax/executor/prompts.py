@@ -12,7 +12,7 @@ from robointer_jax.executor.config import EC_E2E, IM_MODULAR, TE_MODULAR, Execut
 from visuomotor.backbones.chat import Chat, Encoded, Frame, Part, frame_of
 from visuomotor.backbones.speaker import require_room
 from visuomotor.backbones.vlm import Prompt
-from visuomotor.backbones.vlm_parts import lanczos
+from visuomotor.backbones.vlm_views import lanczos
 from visuomotor.data.images import Image
 from visuomotor.errors import UserError
 

@@ -10,11 +10,11 @@ import pydantic
 
 from robointer_jax.annotation import Annotation
 from robointer_jax.derive import annotation_of
-from robointer_jax.formats.source import Source, first_fault
+from robointer_jax.formats.source import Source
 from robointer_jax.masks import Masks, read_masks
 from robointer_jax.sheet import VERSION, Marks, Sheet
-from visuomotor.errors import Damaged, UserError
-from visuomotor.files import read_json, write_json, write_text
+from visuomotor.errors import Damaged, UserError, first_fault
+from visuomotor.files import read_json, require_form, write_json, write_text
 from visuomotor.storage import any_path, list_folder
 
 log = logging.getLogger(__name__)
@@ -26,6 +26,11 @@ UNTRACKED = (
 DESCRIPTION = "annotations.json"
 BESIDE_THE_SHARDS = "annotations"  # The folder's name in a recording.
 Model = TypeVar("Model", bound=pydantic.BaseModel)
+
+
+class _Description(pydantic.BaseModel):
+    data: str | None = None
+    camera: str | None = None
 
 
 class _Stamped(pydantic.BaseModel):
@@ -48,6 +53,7 @@ class Folder:
         found = read_json(file := self.path / DESCRIPTION)
         if found.get("version") != VERSION:
             raise UserError(f"{file} has format version {found.get('version')}, not {VERSION}. Upgrade visuomotor.")
+        require_form(found, _Description, file)
         return found
 
     def describe(self, data: str | None, camera: str, **more: Any) -> None:

@@ -10,13 +10,13 @@ import pydantic
 
 from robointer_jax.annotation import Annotation
 from robointer_jax.formats import records, released
-from robointer_jax.formats.source import NoAnnotations, Source, first_fault
+from robointer_jax.formats.source import NoAnnotations, Source
 from robointer_jax.masks import read_masks
 from visuomotor.data.discovery import held_out_split
 from visuomotor.data.formats.lerobot_meta import read_episodes, read_info
 from visuomotor.data.formats.lerobot_scan import Schema, open_table
 from visuomotor.data.formats.video_folder import downloaded
-from visuomotor.errors import NotDownloaded
+from visuomotor.errors import NotDownloaded, first_fault
 from visuomotor.storage import is_remote, list_files
 
 VALUE, GRADE, NAME, OURS = "annotation.", "Q_annotation.", "episode_name", "visuomotor"

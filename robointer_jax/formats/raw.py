@@ -10,8 +10,8 @@ import pydantic
 from robointer_jax.annotation import MAX_FRAMES, Annotation, Boxes, Clip, Contact, known, unknown
 from robointer_jax.formats import released
 from robointer_jax.formats.released import Corners, Frame, in_view, rows
-from robointer_jax.formats.source import Source, first_fault
-from visuomotor.errors import UserError
+from robointer_jax.formats.source import Source
+from visuomotor.errors import UserError, first_fault
 from visuomotor.pickles import load_plain
 from visuomotor.storage import read_range
 

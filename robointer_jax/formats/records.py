@@ -11,7 +11,7 @@ from jaxtyping import Float
 from robointer_jax.annotation import TRACE_POINTS, Annotation, Clip, Contact, known, unknown
 from robointer_jax.formats import released
 from robointer_jax.formats.released import NAMES, Corners, Fault, Point, checked_boxes, in_view, rows
-from robointer_jax.formats.source import first_fault
+from visuomotor.errors import first_fault
 
 Columns = Mapping[str, Sequence[Any]]
 

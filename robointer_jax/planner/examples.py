@@ -16,7 +16,7 @@ from robointer_jax.planner.config import PlannerConfig
 from robointer_jax.tables import Table, cached_table, stamp
 from robointer_jax.vqa.reader import is_vqa, read_vqa
 from robointer_jax.vqa.writer import DESCRIPTION
-from visuomotor.backbones.vlm_parts import resize
+from visuomotor.backbones.vlm_views import resize
 from visuomotor.data import frames
 from visuomotor.data.dataset import Episode
 from visuomotor.data.images import Image, opened_image, read_image

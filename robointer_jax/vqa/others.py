@@ -11,14 +11,13 @@ import numpy as np
 import pydantic
 
 from robointer_jax import boxes
-from robointer_jax.formats.source import first_fault
 from robointer_jax.vqa import answers, metrics
 from robointer_jax.vqa.coordinates import LLAVA, require_form, units_of
 from robointer_jax.vqa.scoring import means, require_asked
 from robointer_jax.vqa.tasks import Kind, Task
 from visuomotor.data import images
 from visuomotor.data.images import Image
-from visuomotor.errors import Damaged, UserError
+from visuomotor.errors import Damaged, UserError, first_fault
 from visuomotor.storage import PathLike, any_path, list_folder
 
 _BOX, _POINTS, _DECISION = (Task("", "", kind) for kind in (Kind.BOX, Kind.TRACE, Kind.DECIDE))

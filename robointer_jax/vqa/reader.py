@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 import pydantic
 
 from robointer_jax.annotation import Points
-from robointer_jax.formats.source import first_fault
 from robointer_jax.vqa import answers
 from robointer_jax.vqa.coordinates import FORMS, LLAVA, ORIGIN, SMART_RESIZE
 from robointer_jax.vqa.tasks import GENERATION, PLANNING, TASKS, UNDERSTANDING, Task
 from robointer_jax.vqa.writer import DESCRIPTION, VERSION
 from visuomotor.data.images import smart_size
-from visuomotor.errors import UserError
+from visuomotor.errors import UserError, first_fault
 from visuomotor.files import read_json
 from visuomotor.storage import PathLike, any_path, list_files
 

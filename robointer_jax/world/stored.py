@@ -22,6 +22,7 @@ from visuomotor.nn.trees import Params
 from visuomotor.policy.config import without_recomputing
 from visuomotor.settings import validate
 from visuomotor.storage import PathLike, any_path, copy_files
+from visuomotor.train.fit import as_described
 from visuomotor.train.run_folder import Run, find_trained, open_run
 
 FORMAT_VERSION = 1
@@ -55,6 +56,10 @@ class StoredWorld:
         settings = self.record["config"] | {"conditions": ",".join(self.record["learned"])}
         config = without_recomputing(validate(WorldConfig, settings))
         return WorldModel(config, vae_import.read_shape(self.folder / VAE), **self.record["widths"])
+
+    @property
+    def shapes(self) -> Params:
+        return jax.eval_shape(self.model.init, jax.random.key(0))[0]
 
     @property
     def sources(self) -> list[Source]:
@@ -97,9 +102,12 @@ def of_run(run: Run) -> StoredWorld:
     pairs = zip(run.record["data"], run.record["inputs"]["data"].values(), strict=True)
     record = {key: run.record[key] for key in _SHARED} | {"sources": [own | {"name": x["name"]} for x, own in pairs]}
     record |= {"format_version": FORMAT_VERSION, "origin": f"{run.record['id']} at step {step}"}
-    return StoredWorld(
-        record, run.backbone, run.trained_ids(), lambda: jax.device_get(run.model(span, "cpu")[1]["average"]), run
-    )
+
+    def weights() -> Params:
+        return jax.device_get(as_described(run, run.model(span, "cpu")[1]["average"], world.shapes))
+
+    world = StoredWorld(record, run.backbone, run.trained_ids(), weights, run)
+    return world
 
 
 def _of_export(folder: Path) -> StoredWorld:
@@ -108,7 +116,7 @@ def _of_export(folder: Path) -> StoredWorld:
         raise UserError(f"{folder} has format {version}, and this release reads {FORMAT_VERSION}. Upgrade visuomotor.")
 
     def weights() -> Params:
-        wanted = flatten_dict(jax.eval_shape(world.model.init, jax.random.key(0))[0], sep="/")
+        wanted = flatten_dict(world.shapes, sep="/")
         with hub.open_tensors(local) as tensors:
             tensors.drop(_IDS)
             return unflatten_dict({name: tensors.take(name, *leaf.shape) for name, leaf in wanted.items()}, sep="/")

@@ -29,11 +29,11 @@ from visuomotor.errors import UserError
 from visuomotor.files import digest
 from visuomotor.nn.trees import Params, replaced
 from visuomotor.policy.chunks import action_width
-from visuomotor.policy.weights import require_fit
 from visuomotor.presets import read_settings
 from visuomotor.settings import differences, validate
 from visuomotor.storage import PathLike, any_path
 from visuomotor.train.compilation import use_compilation_cache
+from visuomotor.train.fit import require_fit
 from visuomotor.train.mesh import make_mesh
 from visuomotor.train.outline import Outline
 from visuomotor.train.run_folder import Run, Span

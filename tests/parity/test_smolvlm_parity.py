@@ -14,7 +14,7 @@ from visuomotor.backbones.chat import Chat
 from visuomotor.backbones.generation import generate
 from visuomotor.backbones.pretrained import Pretrained, find_vlm, known_vlm
 from visuomotor.backbones.vlm import Prompt, Vlm
-from visuomotor.backbones.vlm_parts import QUESTION, lanczos
+from visuomotor.backbones.vlm_views import QUESTION, lanczos
 from visuomotor.data import distractor
 from visuomotor.policy.senses import open_senses
 from visuomotor.policy.training import settings_of

@@ -14,7 +14,7 @@ from visuomotor.backbones import stored
 from visuomotor.backbones.generation import generate
 from visuomotor.backbones.pretrained import find_vlm, known_vlm
 from visuomotor.backbones.speaker import Speaker, sizes_of
-from visuomotor.backbones.vlm_parts import resize
+from visuomotor.backbones.vlm_views import resize
 from visuomotor.data import distractor
 
 transformers.logging.set_verbosity_error()

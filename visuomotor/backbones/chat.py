@@ -12,7 +12,7 @@ from jaxtyping import Int32
 
 from visuomotor.backbones.pretrained import Pretrained
 from visuomotor.backbones.vlm import NEWLINE, PADDING, WORD, Prompt, VlmShape
-from visuomotor.backbones.vlm_parts import Size, View
+from visuomotor.backbones.vlm_views import Size, View
 from visuomotor.backbones.vocabulary import read_vocabulary
 from visuomotor.data.images import Image
 from visuomotor.errors import UserError

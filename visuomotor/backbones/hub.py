@@ -1,6 +1,7 @@
 """Model folders in the Hugging Face layout: config.json beside safetensors files."""
 
 import contextlib
+import dataclasses
 import functools
 import hashlib
 import math
@@ -22,6 +23,7 @@ RANDOM = "random"  # In place of a model's name: a tiny untrained one that needs
 WAN_MODELS = r"Wan-AI/Wan2\.1-T2V-(1\.3|14)B-Diffusers"  # Whose shapes are known without a download.
 MISMATCH = "The weights in {} do not match its config.json"
 _REMEDY = "Check the name, or give a folder with config.json and model.safetensors."
+_MOST = {"layers": 1024, "blocks": 1024}
 _WEIGHTS = re.compile(r"(?!policy_(pre|post)processor).*\.safetensors")  # lerobot keeps statistics in such files too.
 
 Take = Callable[..., np.ndarray]  # A tensor, by its name and its expected shape.
@@ -86,10 +88,28 @@ def read_shape(folder: Path, family: str, model_types: Sequence[str], shape: Cal
     config = read_json(path)
     if (kind := kind_of(config)) not in model_types:
         raise UserError(f"{path} describes a '{kind}' model. Give a {family} model.")
+    return shape_from(config, shape, path)
+
+
+def shape_from(config: dict[str, Any], shape: Callable[[dict[str, Any]], T], origin: object) -> T:
     try:
-        return shape(config)
-    except (KeyError, TypeError) as error:
-        raise UserError(f"{path} lacks a size, or has a setting that is not supported: {error}.") from error
+        _check_sizes(found := shape(config))
+    except (KeyError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        raise UserError(f"{origin} lacks a size, or has a setting that is not supported: {error}.") from error
+    return found
+
+
+def _check_sizes(shape: Any) -> None:
+    """A whole number is positive, unless its field has a default of 0 or a `ge` of its own."""
+    for field in dataclasses.fields(shape) if dataclasses.is_dataclass(shape) else ():
+        _check_sizes(value := getattr(shape, field.name))
+        least, most = field.metadata.get("ge", int(field.default != 0)), _MOST.get(field.name, 2**24)
+        if field.type in (int, "int") and not (isinstance(value, int) and least <= value <= most):
+            raise ValueError(f"its {field.name} would be {value!r}, not a whole number from {least} to {most:,}")
+        if field.type in (float, "float") and not isinstance(value, int | float):
+            raise ValueError(f"its {field.name} would be {value!r}, not a number")
+    if hasattr(shape, "block") and not shape.block.head_dim and shape.width % shape.block.heads:
+        raise ValueError(f"its {shape.block.heads} heads do not divide its width, {shape.width}")
 
 
 def dense(take: Take, name: str, inputs: int, features: int, bias: bool = True) -> Params:

@@ -6,10 +6,12 @@ import math
 import numpy as np
 
 from visuomotor.backbones import vlm_parts as parts
+from visuomotor.backbones import vlm_views as views
 from visuomotor.backbones.hub import Params
 from visuomotor.backbones.stored import Stored
 from visuomotor.backbones.vlm import VlmShape
-from visuomotor.backbones.vlm_parts import Config, Size, View
+from visuomotor.backbones.vlm_parts import Config
+from visuomotor.backbones.vlm_views import Size, View
 from visuomotor.data.images import Image
 from visuomotor.errors import UserError
 
@@ -62,7 +64,7 @@ def _canvases(shape: VlmShape, image_size: int) -> list[Size]:
 def _view(shape: VlmShape, size: Size, image_size: int, alone: bool) -> View:
     """The whole image, then the rows of a finer copy without its margins. One of several images has no such copy."""
     side, across, (height, width) = shape.tower.side, shape.tower.positions, size
-    tile, whole = (side, side), parts.cells(1, across, across)
+    tile, whole = (side, side), views.cells(1, across, across)
 
     def worth(canvas: Size) -> tuple[int, int]:
         scale = min(canvas[0] / height, canvas[1] / width)
@@ -70,16 +72,16 @@ def _view(shape: VlmShape, size: Size, image_size: int, alone: bool) -> View:
 
     def cut(image: Image) -> list[Image]:
         if not alone:
-            return [parts.resize(parts.centred(image, (max(size), max(size)), _GREY), tile)]
+            return [views.resize(views.centred(image, (max(size), max(size)), _GREY), tile)]
         scale = min(canvas[0] / height, canvas[1] / width)
         fitted = min(math.ceil(height * scale), canvas[0]), min(math.ceil(width * scale), canvas[1])
-        return [parts.resize(image, tile), *parts.squares(parts.centred(parts.resize(image, fitted), canvas, 0), side)]
+        return [views.resize(image, tile), *views.squares(views.centred(views.resize(image, fitted), canvas, 0), side)]
 
     canvas = max(_canvases(shape, image_size), key=worth)
     if not alone:
         return View(IMAGE * (len(whole) + 1), np.vstack([whole, _NEWLINE]), 1, tile, cut)
     rows, columns = canvas[0] // side, canvas[1] // side
-    grid = parts.cells(rows * columns, across, across).reshape(rows, columns, across, across, 3)
+    grid = views.cells(rows * columns, across, across).reshape(rows, columns, across, across, 3)
     grid = grid.swapaxes(1, 2).reshape(rows * across, -1, 3) + np.array([1, 0, 0])
     fit = min(len(grid) / height, grid.shape[1] / width)
     top, left = ((room - int(round(own * fit, 7))) // 2 for room, own in zip(grid.shape, size, strict=False))

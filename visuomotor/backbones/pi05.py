@@ -6,10 +6,12 @@ import numpy as np
 import PIL.Image
 
 from visuomotor.backbones import vlm_parts as parts
+from visuomotor.backbones import vlm_views as views
 from visuomotor.backbones.hub import Params
 from visuomotor.backbones.stored import UNUSED, Stored, derived
 from visuomotor.backbones.vlm import EXPERT, EXPERT_ACTION, UNNAMED_IMAGE, VlmShape
-from visuomotor.backbones.vlm_parts import Config, Prompting, Size, State, dense
+from visuomotor.backbones.vlm_parts import Config, dense
+from visuomotor.backbones.vlm_views import Prompting, Size, State
 from visuomotor.data.images import Image
 
 BASE = "lerobot/pi05_base"
@@ -77,7 +79,7 @@ def letterboxed(image: Image, size: Size) -> Image:
     """As openpi's clients send frames: bilinear, in their own proportions, and centred on black."""
     ratio = max(image.shape[0] / size[0], image.shape[1] / size[1])
     height, width = (max(int(side / ratio), 1) for side in image.shape[:2])
-    return parts.centred(parts.resize(image, (height, width), PIL.Image.Resampling.BILINEAR), size, 0)
+    return views.centred(views.resize(image, (height, width), PIL.Image.Resampling.BILINEAR), size, 0)
 
 
 RANDOM = {

@@ -7,11 +7,13 @@ import numpy as np
 
 from visuomotor.backbones import hub
 from visuomotor.backbones import vlm_parts as parts
+from visuomotor.backbones import vlm_views as views
 from visuomotor.backbones.hub import Params
 from visuomotor.backbones.stored import UNUSED, Stored, derived
 from visuomotor.backbones.tower import TowerShape
 from visuomotor.backbones.vlm import CONNECTORS, UNNAMED_IMAGE, VlmShape
-from visuomotor.backbones.vlm_parts import Config, Prompting, dense, norm
+from visuomotor.backbones.vlm_parts import Config, dense, norm
+from visuomotor.backbones.vlm_views import Prompting
 from visuomotor.nn.transformer import BlockShape
 
 OPENVLA, ADAPTER = "openvla/openvla-7b", "Stanford-ILIAD/prism-qwen25-extra-dinosiglip-224px-0_5b"
@@ -107,11 +109,11 @@ def _layout(shape: VlmShape) -> Params:
 
 def _prompting(shape: VlmShape) -> Prompting:
     """The frames follow the prompt's first token. Lanczos is the filter of the pipeline that these were trained on."""
-    common = parts.lanczos, "lanczos", True
+    common = views.lanczos, "lanczos", True
     if not shape.block.qkv_bias:  # Llama, whose last token here is a lone space.
-        return Prompting(BEGIN, None, "", parts.asking("In: {}\nOut: "), "", *common)
+        return Prompting(BEGIN, None, "", views.asking("In: {}\nOut: "), "", *common)
     lead = f"system\n{_SYSTEM}{END}\n{START}user\n"
-    return Prompting(START, None, lead, parts.asking(), f"{END}\n{START}assistant\n", *common)
+    return Prompting(START, None, lead, views.asking(), f"{END}\n{START}assistant\n", *common)
 
 
 def describe(decoder: str, text: Config, **more: object) -> Config:

@@ -112,8 +112,5 @@ def _resampled(positions: np.ndarray) -> np.ndarray:
 
 def _check(folder: Path, config: Config, origin: str) -> None:
     family = prismatic.FAMILY
-    try:
-        layout = family.layout(family.shape(config))
-    except (KeyError, TypeError) as error:
-        raise UserError(f"The config.json of {origin} has a setting that is not supported: {error}.") from error
+    layout = family.layout(hub.shape_from(config, family.shape, f"The config.json of {origin}"))
     stored.opened(folder, layout, family.renames, ("language_model.lm_head.",), origin)

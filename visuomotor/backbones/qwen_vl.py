@@ -3,11 +3,13 @@
 import math
 
 from visuomotor.backbones import vlm_parts as parts
+from visuomotor.backbones import vlm_views as views
 from visuomotor.backbones.hub import Params
 from visuomotor.backbones.stored import Stored
 from visuomotor.backbones.tower import TowerShape
 from visuomotor.backbones.vlm import VlmShape
-from visuomotor.backbones.vlm_parts import Config, Size, View, dense, norm
+from visuomotor.backbones.vlm_parts import Config, dense, norm
+from visuomotor.backbones.vlm_views import Size, View
 from visuomotor.data.images import smart_size
 from visuomotor.errors import UserError
 from visuomotor.nn.transformer import BlockShape
@@ -104,7 +106,7 @@ def _most_tokens(shape: VlmShape, image_size: int) -> int:
 def _view(shape: VlmShape, size: Size, image_size: int, alone: bool) -> View:
     seen = smart_size(*size, shape.token_side, _FEWEST_TOKENS, _most_tokens(shape, image_size))
     grid = [side // shape.token_side for side in seen]
-    return View(IMAGE * math.prod(grid), parts.cells(1, *grid), 1, seen, lambda image: [parts.resize(image, seen)])
+    return View(IMAGE * math.prod(grid), views.cells(1, *grid), 1, seen, lambda image: [views.resize(image, seen)])
 
 
 def _processing(shape: VlmShape, image_size: int) -> dict[str, Config]:

@@ -3,9 +3,11 @@
 import math
 
 from visuomotor.backbones import vlm_parts as parts
+from visuomotor.backbones import vlm_views as views
 from visuomotor.backbones.hub import Params
 from visuomotor.backbones.vlm import VlmShape
-from visuomotor.backbones.vlm_parts import Config, Prompting, Size, View, lanczos
+from visuomotor.backbones.vlm_parts import Config
+from visuomotor.backbones.vlm_views import Prompting, Size, View, lanczos
 from visuomotor.data.images import Image
 from visuomotor.errors import UserError
 
@@ -72,11 +74,11 @@ def _view(shape: VlmShape, size: Size, image_size: int, alone: bool) -> View:
 
     def cut(image: Image) -> list[Image]:
         image = lanczos(lanczos(image, fitted), (rows * side, columns * side))
-        return [*parts.squares(image, side), lanczos(image, (side, side))] if longest > side else [image]
+        return [*views.squares(image, side), lanczos(image, (side, side))] if longest > side else [image]
 
     grid, across = (rows, columns) if longest > side else (0, 0), side // shape.token_side
     tiles = math.prod(grid) + 1
-    return View(markup(across**2, *grid), parts.cells(tiles, across, across), tiles, (side, side), cut)
+    return View(markup(across**2, *grid), views.cells(tiles, across, across), tiles, (side, side), cut)
 
 
 def _processing(shape: VlmShape, image_size: int) -> dict[str, Config]:
@@ -92,7 +94,7 @@ _PUBLISHED = {
     "HuggingFaceTB/SmolVLM-256M-Instruct": describe((768, 3072, 12, 12), (576, 1536, 30, 9, 3), 512, 49280, 49190)
 }
 # The chat template is written out, since each camera needs a place of its own in it.
-_PROMPTING = Prompting(f"{START}User:", markup, "", parts.asking(), f"{END}\nAssistant:", lanczos, "lanczos")
+_PROMPTING = Prompting(f"{START}User:", markup, "", views.asking(), f"{END}\nAssistant:", lanczos, "lanczos")
 FAMILY = parts.Family(
     "SmolVLM", ("idefics3", "smolvlm"), _PUBLISHED, _shape, _layout, {}, _view, _processing, lambda _: _PROMPTING
 )

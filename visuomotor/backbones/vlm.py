@@ -34,7 +34,7 @@ CONNECTORS = ("connector_in", "connector_middle")
 class VlmShape:
     tower: TowerShape
     merge: int  # Side of the square of patches that becomes one token.
-    image_token: int
+    image_token: int = dataclasses.field(metadata={"ge": UNNAMED_IMAGE})
     vocabulary: int
     width: int
     layers: int

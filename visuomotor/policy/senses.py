@@ -15,7 +15,8 @@ from visuomotor.backbones.extractor import FeatureExtractor
 from visuomotor.backbones.features import load_extractor
 from visuomotor.backbones.pretrained import Pretrained, find_vlm
 from visuomotor.backbones.vlm import PADDING, VlmShape
-from visuomotor.backbones.vlm_parts import Family, Prompting, State, plain_words
+from visuomotor.backbones.vlm_parts import Family
+from visuomotor.backbones.vlm_views import Prompting, State, plain_words
 from visuomotor.backbones.vocabulary import VOCABULARY, read_vocabulary
 from visuomotor.data import images
 from visuomotor.errors import UserError

@@ -2,7 +2,6 @@
 
 import logging
 import re
-from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -11,13 +10,13 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import Mesh
 
 from visuomotor.backbones.vlm import EXPERT, EXPERT_ACTION
-from visuomotor.errors import UserError
 from visuomotor.nn import lora
 from visuomotor.nn.placement import platform
 from visuomotor.nn.trees import joined
 from visuomotor.policy.backbones import Observation
 from visuomotor.policy.model import AVERAGE, PRETRAINED, PolicyModel
 from visuomotor.policy.targets import CONSTANTS, Params
+from visuomotor.train.fit import as_described, require_fit
 from visuomotor.train.mesh import fits_one_device, local_mesh, placed, shard_state
 from visuomotor.train.run_folder import Run
 from visuomotor.train.step import Task
@@ -49,17 +48,8 @@ def in_use(params: Params, state: Params) -> Params:
 
 def read_variables(run: Run, model: Task) -> Params:
     """The latest checkpoint's, in the host's memory, with any LoRA factors multiplied in."""
-    span, step = run.latest()
-    stored, wanted = (
-        flatten_dict(in_use(*trees))
-        for trees in (run.model(span, "cpu"), jax.eval_shape(model.init, jax.random.key(0)))
-    )
-    unexpected = [f"{'/'.join(path)} is unexpected" for path in stored if path not in wanted]
-    if faults := _misfits(stored, wanted) + unexpected:
-        raise UserError(
-            f"The checkpoint of step {step:,} in {run.path} does not match its run.json: {_listed(faults)}."
-        )
-    return unflatten_dict(lora.merged(stored))
+    stored, wanted = in_use(*run.model(run.latest()[0], "cpu")), in_use(*jax.eval_shape(model.init, jax.random.key(0)))
+    return unflatten_dict(lora.merged(flatten_dict(as_described(run, stored, wanted))))
 
 
 def on_devices(variables: Params, dtype: str) -> tuple[Params, Mesh | None]:
@@ -90,14 +80,6 @@ def inherited(parent: Run, fresh: Params, same_labels: bool) -> Params:
     return jax.device_get(unflatten_dict({path: theirs[path] for path in kept}))
 
 
-def require_fit(parent: Run, theirs: Mapping[Any, Any], ours: Mapping[Any, Any]) -> None:
-    if faults := _misfits(theirs, ours):
-        raise UserError(
-            f"The weights of init_from, {parent.path}, do not fit this run: {_listed(faults)}. "
-            "Match its backbone and head."
-        )
-
-
 def pretrained(params: Params, model: PolicyModel) -> Params:
     """A published expert's first and last layers also serve any other target that is as wide as its actions."""
     start = unflatten_dict({PRETRAINED: params})
@@ -107,16 +89,3 @@ def pretrained(params: Params, model: PolicyModel) -> Params:
     head = {name: part for name, part in params[EXPERT].items() if not name.startswith("actions_")}
     ends = {f"{name}_{end}": params[EXPERT][f"actions_{end}"] for name in alike for end in ("in", "out")}
     return start | {"head": head | ends}
-
-
-def _misfits(stored: Mapping[Any, Any], wanted: Mapping[Any, Any]) -> list[str]:
-    return [
-        f"{'/'.join(path)} "
-        + (f"has the shape {stored[path].shape}, not {leaf.shape}" if path in stored else "is missing")
-        for path, leaf in wanted.items()
-        if path not in stored or stored[path].shape != leaf.shape
-    ]
-
-
-def _listed(faults: list[str]) -> str:
-    return "; ".join(faults[:4]) + (f"; and {len(faults) - 4} more" if len(faults) > 4 else "")

@@ -14,9 +14,10 @@ from visuomotor.data.clips import ClipSource
 from visuomotor.data.normalization import ActionRange
 from visuomotor.data.splits import Split
 from visuomotor.errors import UserError
-from visuomotor.files import read_json
+from visuomotor.files import read_json, require_form
 from visuomotor.storage import PathLike, any_path, reaching
 from visuomotor.train import checkpoints
+from visuomotor.train.run_record import RunRecord
 
 FORMAT_VERSION = 2
 _REQUIRED = {"format_version", "id", "config", "inputs", "data", "stages"}
@@ -129,6 +130,7 @@ def open_run(workdir: PathLike) -> Run:
         raise UserError(
             f"{path / 'run.json'} lacks {', '.join(sorted(missing))}. Choose a workdir that visuomotor made."
         )
+    require_form(record, RunRecord, path / "run.json")
     return Run(path, _from_format_1(record) if version == 1 else record)
 
 
