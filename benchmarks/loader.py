@@ -20,11 +20,16 @@ SPAN = STRIDE * (FRAMES - 1)
 WARM_UP_BATCHES, TIMED_SECONDS = 10, 15
 
 
-def ours(path: str) -> Iterator[Any]:
+def ours(path: str, **cache: int) -> Iterator[Any]:
     import visuomotor
 
-    dataset = visuomotor.open_dataset(path)
-    return iter(visuomotor.clip_batches(dataset, BATCH, size=SIZE, frames=FRAMES, stride=STRIDE, workers=THREADS))
+    shape = {"size": SIZE, "frames": FRAMES, "stride": STRIDE}
+    return iter(visuomotor.clip_batches(visuomotor.open_dataset(path), BATCH, workers=THREADS, **shape, **cache))
+
+
+def uncached(path: str) -> Iterator[Any]:
+    """As on a dataset much larger than the frame cache. The `ratio` is this one's."""
+    return ours(path, cache_bytes=0)
 
 
 def peer(path: str) -> Iterator[Any]:
@@ -55,7 +60,7 @@ def peer(path: str) -> Iterator[Any]:
 
 def measure(who: str, path: str) -> dict[str, float]:
     began = time.perf_counter()  # Imports count towards the first batch.
-    batches = {"ours": ours, "peer": peer}[who](path)
+    batches = {"ours": ours, "uncached": uncached, "peer": peer}[who](path)
     first = next(batches)
     first_batch = time.perf_counter() - began
     assert first["frames"].shape == (BATCH, FRAMES, SIZE, SIZE, 3) and first["actions"].shape[:2] == (BATCH, SPAN)
@@ -112,8 +117,8 @@ def main() -> None:
         tempfile.TemporaryDirectory() as scratch
     ):  # A child inherits its parent's peak memory, so this one stays small.
         for name, path in in_fresh_process(__spec__.name, "--prepare", scratch)["paths"].items():
-            pair = {who: in_fresh_process(__spec__.name, "--only", who, path) for who in ("peer", "ours")}
-            results[name] = pair | {"ratio": pair["ours"]["clips_per_second"] / pair["peer"]["clips_per_second"]}
+            own = {who: in_fresh_process(__spec__.name, "--only", who, path) for who in ("peer", "ours", "uncached")}
+            results[name] = own | {"ratio": own["uncached"]["clips_per_second"] / own["peer"]["clips_per_second"]}
     emit(results | {"ratio": min(result["ratio"] for result in results.values())})
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tests.helpers import moving_square, write_squares
 from tests.properties import quick
 from visuomotor import UserError, clip_batches, open_dataset, write_rlds
-from visuomotor.data import usable
+from visuomotor.data import images, usable
 from visuomotor.data.clips import ClipSource
 from visuomotor.data.dataset import Dataset, Shards
 from visuomotor.data.mixture import block_counts
@@ -176,3 +176,17 @@ def test_an_action_that_is_not_finite_is_located(tmp_path):
     with pytest.raises(UserError, match="step 5 of episode 2"):
         action_range(ClipSource(open_dataset(path := write_rlds(tmp_path / "data", episodes))), np.array([0]))
     assert ClipSource(open_dataset(path, skip_damaged=True)).clip_counts.tolist() == [12, 12, 0]
+
+
+@pytest.mark.parametrize("cache_bytes", [2**17, 2**29])
+def test_kept_images_change_no_batch_and_save_decoding(squares, cache_bytes, monkeypatch):
+    def batches(capacity):
+        decoded = []
+        with monkeypatch.context() as patch:
+            patch.setattr(images, "decode", lambda *given, decode=images.decode: decoded.append(1) or decode(*given))
+            loader = clip_batches(open_dataset(squares), 16, size=16, cache_bytes=capacity, workers=1)
+            return list(itertools.islice(loader, 20)), len(decoded)
+
+    (plain, all_frames), (kept, some_frames) = batches(0), batches(cache_bytes)
+    np.testing.assert_equal(kept, plain)
+    assert all_frames >= 1600 and some_frames < 0.8 * all_frames

@@ -104,7 +104,7 @@ def train(config: ConfigDict | PathLike, data: Paths, workdir: PathLike) -> dict
             def read(picks: Picks) -> Tree:
                 actions, mask = chunks(picks)
                 return {
-                    "frames": read_clips(sources, picks, settings.image_size),
+                    "frames": read_clips(sources, picks, settings.image_size, recurring=True),
                     "actions": actions,
                     "action_mask": mask,
                 }

@@ -86,19 +86,25 @@ def read_clips(
     size: int,
     exact: bool = True,
     cache: reading.FrameCache = reading.CACHE,
+    recurring: bool = False,
 ) -> UInt8[np.ndarray, "clips frames size size 3"]:
-    """Exact clips equal `images.resize` of the stored frames, bit for bit. Others are shrunk as they are decoded."""
+    """Exact clips equal `images.resize` of the stored frames, bit for bit. Others are shrunk as they are decoded.
+
+    `recurring` says that the same frames will be asked for again, as in training.
+    """
     clips = np.empty((len(picks.source), sources[0].frames, size, size, 3), np.uint8)
     datasets = [source.dataset for source in sources]
     # Decoding more than was asked for pays only if it is still in the cache when its turn comes.
     filmed = sum(int(dataset.first_steps[-1]) for dataset in datasets if reading.is_video(dataset, dataset.camera))
     all_fit = filmed * size * size * 3 <= cache.capacity
+    # Keeping images pays for its memory only if a fair share of the reads finds them.
+    keeps = recurring and sum(int(one.first_steps[-1]) for one in datasets) * size * size * 3 <= 4 * cache.capacity
 
     def read(clip: np.ndarray, number: int, episode_number: int, start: int) -> None:
         source, episode = sources[number], datasets[number][episode_number]
         steps, camera = range(start, start + source.span + 1, source.stride), episode.camera
-        if reading.is_video(source.dataset, camera):
-            np.stack(cache.read(episode, camera, steps, size, neighbours=all_fit), out=clip)
+        if keeps or reading.is_video(source.dataset, camera):
+            np.stack(cache.read(episode, camera, steps, size, all_fit, exact, images_too=True), out=clip)
         else:
             list(reading.read_rgb(episode, camera, steps, size, exact, out=clip))
 

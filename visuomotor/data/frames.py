@@ -145,7 +145,7 @@ def _in_order(decoded: Iterator[tuple[int, Image]], order: Sequence[int]) -> Ite
 
 
 class FrameCache:
-    """The most recently used frames of videos, up to a size in bytes. Images decode singly, and are not kept."""
+    """The most recently used frames, up to a size in bytes."""
 
     def __init__(self, capacity: int = CACHE_BYTES) -> None:
         self.capacity, self._lock = capacity, threading.Lock()
@@ -158,18 +158,23 @@ class FrameCache:
         steps: Sequence[int],
         size: int = 0,
         neighbours: bool = True,
+        exact: bool = True,
+        images_too: bool = False,
     ) -> list[Image]:
-        """As `read_rgb`. With `neighbours`, frames that are far from a keyframe bring those around them."""
-        dataset = episode.dataset
-        if not (self.capacity and steps and is_video(dataset, camera)):
-            return list(read_rgb(episode, camera, steps, size))
-        key = int(dataset.ids[episode.number]), camera, size, camera in dataset.bgr_cameras
+        """As `read_rgb`. With `neighbours`, frames that are far from a keyframe bring those around them.
+
+        Images decode singly, so they are kept only on request.
+        """
+        dataset, is_filmed = episode.dataset, is_video(episode.dataset, camera)
+        if not (self.capacity and steps and (is_filmed or images_too)):
+            return list(read_rgb(episode, camera, steps, size, exact))
+        key = int(dataset.ids[episode.number]), camera, size, camera in dataset.bgr_cameras, exact or is_filmed
         with self._lock:
             found = {step: self._frames.get((key, step)) for step in steps}
         if missing := sorted(step for step, frame in found.items() if frame is None):
-            if neighbours:
+            if neighbours and is_filmed:
                 missing = self._with_neighbours(episode, camera, missing, key)
-            for step, frame in zip(missing, read_rgb(episode, camera, missing, size), strict=True):
+            for step, frame in zip(missing, read_rgb(episode, camera, missing, size, exact), strict=True):
                 found |= {step: frame} if step in found else {}
                 if frame.nbytes <= self.capacity:
                     with self._lock:

@@ -48,7 +48,7 @@ def clip_batches(
     A batch has `frames` (uint8 [batch, frames, size, size, 3]), `actions` (float32 [batch, stride * (frames - 1), dim])
     and each clip's `episode` and `start`. Actions are as stored, or with `standard` in the standard convention, beside
     an `action_mask`. `episodes` defaults to those outside validation and test splits. `cache_bytes` bounds the decoded
-    video frames that are kept.
+    frames that are kept.
     """
     source = ClipSource(dataset, stride, frames)
     if fault := source.why_empty():
@@ -64,7 +64,8 @@ def clip_batches(
 
     def batch(n: int) -> dict[str, np.ndarray]:
         picks = sampler(n)
-        clips, actions = read_clips([source], picks, size, exact=False, cache=cache), source.actions(picks, standard)
+        clips = read_clips([source], picks, size, exact=False, cache=cache, recurring=True)
+        actions = source.actions(picks, standard)
         mask = {"action_mask": np.broadcast_to(dataset.dimension_mask, actions.shape)} if standard else {}
         return {"frames": clips, "actions": actions, "episode": picks.episode, "start": picks.start} | mask
 
