@@ -89,7 +89,7 @@ setup(
         "parity": ["diffusers", "pytest", "scikit-image", "tensorflow-cpu", "transformers"],
     },
     entry_points={
-        "console_scripts": ["visuomotor = visuomotor.cli:main"],
+        "console_scripts": ["visuomotor = visuomotor.cli:run"],
         "visuomotor.presets": ["builtin = visuomotor_configs"],
         "visuomotor.systems": [
             "terra = terra_jax",

@@ -11,6 +11,7 @@ from jaxtyping import Float, Float32
 
 from terra_jax.interface import Encoding, LatentActionModel, Params
 from visuomotor.nn.calls import in_calls
+from visuomotor.train.compilation import op_by_op
 
 CLIPS_PER_CALL = 32
 
@@ -26,7 +27,7 @@ class Weights:
     variables: Params
 
     def untrained(self, seed: int) -> "Weights":
-        return Weights(self.model, _call(self.model, "untrained", jax.random.key(seed), self.variables))
+        return Weights(self.model, op_by_op(jax.jit(self.model.untrained), jax.random.key(seed), self.variables))
 
     def encode(self, features: Float[np.ndarray, "clips frames cells channels"]) -> Encoding:
         return _in_calls(functools.partial(_call, self.model, "infer", self.variables), features)

@@ -1,5 +1,5 @@
 import sys
 
-from visuomotor.cli import main
+from visuomotor.cli import run
 
-sys.exit(main())
+sys.exit(run())

@@ -2,7 +2,9 @@
 
 import argparse
 import dataclasses
+import gc
 import importlib.metadata
+import io
 import logging
 import os
 import sys
@@ -18,6 +20,17 @@ from visuomotor.storage import reaching
 from visuomotor.workers import keep_freed_memory
 
 _OVERRIDE = "--config."
+
+
+def run() -> int:
+    """`main`, in a process of its own."""
+    gc.set_threshold(200_000, 20, 20)  # Importing and tracing make millions of objects that live long.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        return main()
+    finally:
+        gc.freeze()  # Python would otherwise walk them all again as it exits.
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -66,7 +66,9 @@ class Codec:
         rows = clips.reshape(-1, 1, *clips.shape[2:]) if self.shape.groups else clips
         most = _PIXELS_PER_CALL.get(platform(), _ACCELERATOR_PIXELS_PER_CALL) // (pixels * rows[0, ..., 0].size)
         mesh = local_mesh()
-        size = mesh.size * max(min(most, 1 << ((len(rows) - 1) // mesh.size).bit_length()), 1)
+        each = max(min(most, 1 << ((len(rows) - 1) // mesh.size).bit_length()), 1)
+        # On a CPU, compiling for a third size takes far longer than a few more calls.
+        size = mesh.size * (1 if platform() == "cpu" and each < most else each)
         by_rows = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
         results = in_calls(lambda x: np.asarray(function(jax.device_put(x, by_rows))), size, rows)
         return results.reshape(len(clips), -1, *results.shape[2:])

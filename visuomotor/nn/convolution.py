@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
     Maps = Float[Array, "batch height width channels"]
 
-Kernel = Any  # [size, size, inputs, features], or Winograd's 36 matrices.
+Kernel = Any  # [size, size, inputs, features], or six stacks of six of Winograd's matrices.
 
 _INPUT = (
     (4, 0, -5, 0, 1, 0),
@@ -43,7 +43,8 @@ def from_torch(weight: Float[np.ndarray, "features inputs size size"], fast: boo
     kernel = weight.transpose(2, 3, 1, 0)
     if not fast or platform() != "cpu" or len(kernel) != 3 or min(kernel.shape[2:]) < _FEWEST_CHANNELS:
         return kernel
-    return list((np.kron(_KERNEL, _KERNEL) @ kernel.reshape(9, -1)).reshape(36, *kernel.shape[2:]))
+    by_columns = np.kron(_KERNEL, _KERNEL).reshape(6, 6, 9).swapaxes(0, 1).reshape(36, 9)
+    return list((by_columns @ kernel.reshape(9, -1)).reshape(6, 6, *kernel.shape[2:]))
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
@@ -62,16 +63,19 @@ def _mixed(weights: Sequence[Sequence[int]], parts: Sequence[Array]) -> list[Any
 
 
 def _winograd(x: Maps, matrices: Sequence[Array]) -> Maps:
-    """Without the fences XLA fuses each pass into the next, and so repeats it."""
+    """Without the fences XLA fuses each pass into the next, and so repeats it.
+
+    Six batched products run as fast as 36 plain ones and compile in under half the time. A single one runs slower.
+    """
     (batch, height, width, channels), fence = x.shape, jax.lax.optimization_barrier
     down, across = -(-height // 4), -(-width // 4)
     x = fence(jnp.pad(x, [(0, 0), (1, 4 * down - height + 1), (1, 4 * across - width + 1), (0, 0)]))
-    rows = fence(_mixed(_INPUT, [x[:, i : i + 4 * down - 3 : 4] for i in range(6)]))
-    tiles = [y for row in rows for y in _mixed(_INPUT, [row[:, :, j : j + 4 * across - 3 : 4] for j in range(6)])]
+    rows = fence(jnp.stack(_mixed(_INPUT, [x[:, i : i + 4 * down - 3 : 4] for i in range(6)])))
+    tiles = fence(_mixed(_INPUT, [rows[:, :, :, j : j + 4 * across - 3 : 4] for j in range(6)]))
     products = [
-        (tile.reshape(-1, channels) @ matrix).reshape(batch, down, across, -1)
-        for tile, matrix in zip(fence(tiles), matrices, strict=True)
+        (tile.reshape(6, -1, channels) @ stack).reshape(6, batch, down, across, -1)
+        for tile, stack in zip(tiles, matrices, strict=True)
     ]
-    columns = [fence(_mixed(_OUTPUT, products[j::6])) for j in range(6)]
-    y = jnp.stack([jnp.stack(_mixed(_OUTPUT, [column[i] for column in columns]), 3) for i in range(4)], 2)
+    columns = [_mixed(_OUTPUT, list(column)) for column in fence(_mixed(_OUTPUT, products))]
+    y = jnp.stack([jnp.stack([column[i] for column in columns], 3) for i in range(4)], 2)
     return y.reshape(batch, 4 * down, 4 * across, -1)[:, :height, :width]

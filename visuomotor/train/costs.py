@@ -20,7 +20,7 @@ _UNFUSED = ("dot_general", "conv_general_dilated", "scan", "while", "cond", "pal
 
 def needed(closed: Any) -> Any:
     """A jaxpr without the equations whose results are unused."""
-    return dce_jaxpr(closed.jaxpr, [True] * len(closed.jaxpr.outvars))[0]
+    return dce_jaxpr(closed.jaxpr, [True] * len(closed.jaxpr.outvars), instantiate=True)[0]
 
 
 def _inner(equation: Any) -> Iterator[Any]:

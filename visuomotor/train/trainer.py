@@ -2,10 +2,10 @@
 
 import contextlib
 import dataclasses
-import functools
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -19,10 +19,11 @@ from visuomotor.errors import Preempted, UserError
 from visuomotor.nn.precision import resolve_dtype
 from visuomotor.progress import progress
 from visuomotor.train import checkpoints, costs
+from visuomotor.train.compilation import Ahead, compiling_ahead, op_by_op
 from visuomotor.train.lease import require_held
 from visuomotor.train.mesh import own_rows, placed, put_batch
 from visuomotor.train.metrics import Sink, metrics_writer, wandb_sinks
-from visuomotor.train.outline import Outline
+from visuomotor.train.outline import Outline, Program
 from visuomotor.train.run_folder import Run, Span
 from visuomotor.train.step import Metrics, TrainState, Tree
 from visuomotor.train.timing import Clock, Profiler
@@ -44,23 +45,39 @@ class Stage:
 
 
 def train_stages(run: Run, stages: list[Stage], config: TrainConfig, mesh: Mesh) -> None:
-    with wandb_sinks(config.wandb, run.record, run.path.name) as sinks:
-        for number, stage in enumerate(stages):
-            # One host looks, since a shared file system may show the others an older listing.
-            saved = hosts.first(functools.partial(checkpoints.latest_step, run.checkpoints(stage.span)))
-            if saved != stage.span.stop:
-                _train(run, stage, saved, config, mesh, number, sinks)
+    # One host looks, since a shared file system may show the others an older listing.
+    saves = hosts.first(lambda: [checkpoints.latest_step(run.checkpoints(stage.span)) for stage in stages])
+    left = [number for number, stage in enumerate(stages) if saves[number] != stage.span.stop]
+    with wandb_sinks(config.wandb, run.record, run.path.name) as sinks, compiling_ahead() as ahead:
+        peak = costs.peak_flops(resolve_dtype(config.dtype)) if left else 0  # Before compiling takes any core.
+        programs = {number: _Traced.of(stages[number], config.seed, number, mesh, peak, ahead) for number in left}
+        for number, program in programs.items():
+            _train(run, stages[number], saves[number], config, mesh, program, sinks)
+
+
+class _Traced(NamedTuple):
+    program: Program
+    init_key: jax.Array
+    step_key: jax.Array
+    ideal_seconds: float  # Of a step, at the devices' peak.
+    compiled: Callable[[], object]  # Waits for the step's compilation.
+
+    @classmethod
+    def of(cls, stage: Stage, seed: int, number: int, mesh: Mesh, peak: float, ahead: Ahead) -> "_Traced":
+        keys = jax.random.split(jax.random.fold_in(jax.random.key(seed), number))
+        (init_key, step_key), program = (_replicated(key, mesh) for key in keys), stage.outline.program(mesh)
+        step = program.step.trace(program.state, program.batch, step_key)
+        compiled = ahead(step) if stage.span.steps else lambda: None
+        return cls(program, init_key, step_key, costs.product_flops(costs.needed(step.jaxpr)) / peak, compiled)
 
 
 def _train(
-    run: Run, stage: Stage, saved: int | None, config: TrainConfig, mesh: Mesh, number: int, sinks: Sequence[Sink]
+    run: Run, stage: Stage, saved: int | None, config: TrainConfig, mesh: Mesh, traced: _Traced, sinks: Sequence[Sink]
 ) -> None:
     span, folder = stage.span, run.checkpoints(stage.span)
-    keys = jax.random.split(jax.random.fold_in(jax.random.key(config.seed), number))
-    init_key, step_key = (_replicated(key, mesh) for key in keys)
-    init, update, abstract, batch_shapes = stage.outline.program(mesh)
+    (init, update, abstract, _), init_key, step_key, ideal_seconds, compiled = traced
     if saved is None:
-        begin, train = span.start, _prepared(stage, init(init_key), abstract)
+        begin, train = span.start, _prepared(stage, _fresh(init, init_key, abstract), abstract)
     else:
         begin, train = saved, checkpoints.restore(folder, saved, abstract)
     log.info(
@@ -68,8 +85,8 @@ def _train(
         f"{mesh.size} {jax.default_backend()} device(s) of {hosts.group.count} host(s), "
         f"{'starting' if saved is None else 'resuming'} at step {begin:,}."
     )
-    rows, peak = own_rows(mesh, config.batch_size), costs.peak_flops(resolve_dtype(config.dtype))
-    flops = costs.product_flops(costs.needed(update.trace(train, batch_shapes, step_key).jaxpr))
+    compiled()
+    rows = own_rows(mesh, config.batch_size)
 
     def on_devices(n: int) -> Tree:
         return put_batch(stage.batch(n, rows), mesh, config.batch_size)
@@ -94,7 +111,7 @@ def _train(
         # Weights from another run are saved at once, so that this run no longer needs that one.
         if saved is None and (span.steps == 0 or (config.init_from and span.start == 0)):
             save(begin, train)
-        clock, previous, votes = Clock(begin, config.batch_size, flops / peak), None, _agreed(signalled, mesh)
+        clock, previous, votes = Clock(begin, config.batch_size, ideal_seconds), None, _agreed(signalled, mesh)
         for step in range(begin + 1, span.stop + 1):
             profiler.before(step, previous)
             train, metrics = update(train, clock.wait_for(batches.__next__), step_key)
@@ -130,6 +147,16 @@ def _agreed(signalled: Callable[[], bool], mesh: Mesh) -> Iterator[bool]:
         counting = count(ballots[signalled()])
         yield bool(counted)
         counted = counting
+
+
+def _fresh(init: Any, key: jax.Array, abstract: TrainState) -> TrainState:
+    if jax.device_count() > 1 or jax.default_backend() != "cpu":
+        return init(key)  # type: ignore[no-any-return]
+    # Copied one by one, since leaves that shared a buffer could not be donated.
+    leaves, tree = jax.tree.flatten(op_by_op(init, key))
+    return tree.unflatten(  # type: ignore[no-any-return]
+        [placed(np.asarray(leaves.pop(0)), target) for target in jax.tree.leaves(abstract)]
+    )
 
 
 def _prepared(stage: Stage, fresh: TrainState, abstract: TrainState) -> TrainState:
