@@ -34,7 +34,7 @@ def cache(tmp_path_factory):
         from visuomotor.train.compilation import use_compilation_cache
 
         use_compilation_cache()
-        patch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
+        patch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.01")
         yield folder
 
 

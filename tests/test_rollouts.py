@@ -9,6 +9,7 @@ import zipfile
 
 import numpy as np
 import pytest
+import scipy.stats
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -56,9 +57,9 @@ def test_outcomes_do_not_depend_on_how_environments_share_the_trials(environment
     assert sum(map(len, batches)) == sum(-(-min(steps, 5) // (replan or 3)) for steps in needed.values())
 
 
-def test_wilsons_interval():
-    centre, half = (80 + 1.96**2 / 2) / (100 + 1.96**2), 1.96 * (16 + 1.96**2 / 4) ** 0.5 / (100 + 1.96**2)
-    assert wilson(80, 100) == pytest.approx([centre - half, centre + half], abs=1e-5)
+@pytest.mark.parametrize("counts", [(80, 100), (0, 7), (7, 7), (1, 1)])
+def test_wilsons_interval_is_scipys(counts):
+    assert wilson(*counts) == pytest.approx(list(scipy.stats.binomtest(*counts).proportion_ci(method="wilson")))
 
 
 class Pusher:

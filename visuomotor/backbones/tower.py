@@ -30,7 +30,8 @@ class TowerShape:
     registers: int = 0
     patch: int = 14
     side: int = 0  # In pixels, of the images that it was made for, where a family needs it.
-    positions: int = 37  # Side of the learned grid of position embeddings. Without one, positions are rotary.
+    # Side of the learned grid of position embeddings. Without one, positions are rotary.
+    positions: int = dataclasses.field(default=37, metadata={"ge": 0})
     resampling: Literal["bicubic", "antialiased", "nearest"] = "bicubic"  # Of that grid, as in the model's training.
     class_token: bool = True
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from visuomotor.config import ComputeConfig
 from visuomotor.nn.attention import attend, in_windows, masking
@@ -186,6 +187,29 @@ def _regrouped(x: Float[Array, "groups*rows tokens width"], rows: int) -> Float[
     return x.reshape(-1, rows, *x.shape[1:]).swapaxes(1, 2).reshape(-1, rows, x.shape[-1])
 
 
+class _Form(NamedTuple):
+    """All that a layer's trace depends on, besides its arrays' shapes."""
+
+    shape: BlockShape
+    dtype: str
+    compute: ComputeConfig
+    outputs: range
+    windows: tuple[tuple[int, ...], ...] | None
+    platform: str
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _applied(form: _Form, x: Tokens, params: Any, earlier: Memory | None, setting: Setting) -> Any:
+    """Jitted so that layers of one form are traced, differentiated and lowered once."""
+    block, outputs = Block(form.shape, form.dtype, form.compute.attention, parent=None), form.outputs
+    setting = setting._replace(windows=None if form.windows is None else np.array(form.windows))
+
+    def apply(x: Tokens, params: Any, earlier: Memory | None) -> Any:
+        return block.apply({"params": params}, x, slice(outputs.start, outputs.stop, outputs.step), setting, earlier)
+
+    return (jax.checkpoint(apply) if form.compute.remat else apply)(x, params, earlier)
+
+
 class Transformer(nn.Module):
     layers: int
     shape: BlockShape
@@ -200,24 +224,23 @@ class Transformer(nn.Module):
     @nn.compact
     def trace(self, x: Tokens, setting: Setting, outputs: slice = slice(None), earlier: Sequence[Memory] = ()) -> Trace:
         """With what each layer leaves. `earlier` has a memory for each layer to attend to as well."""
-        block = functools.partial(Block, self.shape, self.dtype, self.compute.attention)
-        is_plain = self.is_initializing() or not (self.compute.scan or self.compute.remat)
+        is_new = self.is_initializing()
+        windows = None if setting.windows is None else tuple(map(tuple, setting.windows.tolist()))
 
         def layer(x: Array, own: tuple[Any, Memory | None], wanted: slice = slice(None)) -> tuple[Array, Any]:
-            def apply(x: Array, params: Any, memory: Memory | None) -> Any:
-                return block(parent=None).apply({"params": params}, x, wanted, setting, memory)
-
-            if is_plain:
-                x, memory = block(name=own[0])(x, wanted, setting, own[1])
+            if is_new:
+                block = Block(self.shape, self.dtype, self.compute.attention, name=own[0])
+                x, memory = block(x, wanted, setting, own[1])
             else:
-                x, memory = (jax.checkpoint(apply) if self.compute.remat else apply)(x, *own)
+                form = _Form(self.shape, self.dtype, self.compute, range(x.shape[1])[wanted], windows, platform())
+                x, memory = _applied(form, x, *own, setting._replace(windows=None))
             return x, (x, memory)
 
         names = [f"block_{number}" for number in range(self.layers)]
-        weights = names if is_plain else [self.variables["params"][name] for name in names]
+        weights = names if is_new else [self.variables["params"][name] for name in names]
         *inner, last = itertools.zip_longest(weights, earlier)
         x, left = x.astype(jnp.float32), []
-        if self.compute.scan and inner and not is_plain:
+        if self.compute.scan and inner and not is_new:
             # Weights are stored by layer and stacked here, so that a checkpoint does not depend on `scan`.
             x, stacked = jax.lax.scan(layer, x, jax.tree.map(lambda *leaves: jnp.stack(leaves), *inner))
             left = [jax.tree.map(operator.itemgetter(number), stacked) for number in range(len(inner))]

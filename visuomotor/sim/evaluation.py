@@ -2,6 +2,7 @@
 
 import collections
 import re
+import statistics
 import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,7 +10,6 @@ from typing import Any
 
 import av
 import numpy as np
-import scipy.stats
 
 from visuomotor.data.video_writing import write_video
 from visuomotor.errors import UserError
@@ -88,8 +88,11 @@ def evaluate(actor: Actor, settings: Rollout, root: Path) -> dict[str, Any]:
 
 
 def wilson(successes: int, episodes: int) -> list[float]:
-    """The 95% interval."""
-    return list(map(float, scipy.stats.binomtest(successes, episodes).proportion_ci(method="wilson")))
+    """The 95% interval. SciPy has it too, but takes a second to import."""
+    z = statistics.NormalDist().inv_cdf(0.975)
+    middle, reach = successes + z**2 / 2, z * (successes * (episodes - successes) / episodes + z**2 / 4) ** 0.5
+    low, high = (middle - reach) / (episodes + z**2), (middle + reach) / (episodes + z**2)
+    return [low if successes else 0.0, high if successes < episodes else 1.0]
 
 
 def _suite(settings: Rollout, metadata: Mapping[str, Any]) -> Suite:

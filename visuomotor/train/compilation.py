@@ -24,7 +24,7 @@ def use_compilation_cache() -> None:
         return
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(local_cache() / "xla"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.01)
         compilation_cache.reset_cache()  # JAX otherwise keeps the choice that it made at its first compilation.
 
 
