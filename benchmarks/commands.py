@@ -78,7 +78,7 @@ def timed(line: str, folder: Path) -> dict[str, float]:
         sys.exit(f"visuomotor {line}\n{text.splitlines()[-1]}")
     metrics = folder / words[words.index("--workdir") + 1] / "metrics.jsonl" if words[0] == "train" else None
     last = json.loads(metrics.read_text().splitlines()[-1]) if metrics else {}
-    return {key: last[key] for key in ("steps_per_second", "mfu") if key in last} | {
+    return {key: last[key] for key in ("steps_per_second", "share_of_peak") if key in last} | {
         "seconds": seconds,
         "imports": sum(map(int, _IMPORTING.findall(text))) / 1e6,
         "compiling": sum(map(float, _COMPILING.findall(text))),

@@ -51,7 +51,7 @@ def test_winograds_convolution_is_scipys():
     padded = np.pad(x[0].astype(float), [(1, 1), (1, 1), (0, 0)])
     expected = np.dstack([scipy.signal.correlate(padded, kernel.transpose(1, 2, 0), "valid") for kernel in weight])
     fast = convolution.from_torch(weight, fast=True)
-    assert len(fast) == 36
+    assert len(fast) == 6
     for kernel in (fast, convolution.from_torch(weight)):
         assert relative_error(convolution.convolved(x, kernel)[0], expected) < 1e-5
 
