@@ -8,7 +8,7 @@ PRESETS = ["visuomotor_configs", *(f"visuomotor_configs.{name}" for name in find
 
 setup(
     name="visuomotor",
-    version="0.8.0",
+    version="0.9.0",
     description="A JAX stack for pretraining robot models on RLDS, LeRobot and video, read in place",
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",

@@ -129,3 +129,12 @@ def test_a_stored_world_model_its_export_and_the_executor_that_it_guides(tmp_pat
     config = json.loads(Path("world/run.json").read_text())["config"]
     config["eval"]["clips"] = 0
     assert robointer_jax.world.train(ConfigDict(config | {"steps": 9}), "data", "world")["step"] == 9
+
+
+def test_a_stored_run_of_a_users_task(tmp_path, monkeypatch):
+    shutil.unpack_archive(Path(__file__).parent / "stored" / "task_v1.zip", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    np.testing.assert_array_equal(visuomotor.load_weights("run")[0]["layers_0"]["kernel"], np.load("kernel.npy"))
+    config = json.loads(Path("run/run.json").read_text())["config"]
+    visuomotor.train_task(ConfigDict(config | {"steps": 3}), "data", "run")
+    assert [row["step"] for row in read_metrics(Path("run"))] == [1, 2, 3]

@@ -30,7 +30,7 @@ def in_cloud(job: Job, mount_flag: str) -> Job:
     if any(flag.startswith(mount_flag) for flag in job.flags):
         return job
     if (file := str(job.values.get("task", "")).rpartition(":")[0]).endswith(".py"):
-        raise UserError(f"task is in {file}, which the hosts cannot see. Install it on them, and give MODULE:NAME.")
+        raise UserError(f"task is in {file}, which the hosts cannot see. Give MODULE:NAME; see docs/tasks.md.")
     inputs = [("--data", path) for path in job.data]
     inputs += [(key, value) for key, value in flatten(job.values) if _is_input(key, value)]
     for what, path in inputs:
