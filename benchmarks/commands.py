@@ -20,7 +20,7 @@ from benchmarks import functions
 from benchmarks.timing import emit, in_fresh_process
 
 SCALES = {"small": 1, "large": 10}
-# JAX's own log of lowering and compiling. Tracing is left out, since its entries nest.
+# JAX's own log of lowering and compiling. Tracing is left out, since its entries nest. Threads add up.
 _COMPILING = re.compile(r"Finished (?:jaxpr to MLIR module conversion|XLA compilation of) .* in ([\d.e-]+) sec")
 _IMPORTING = re.compile(r"^import time: +(\d+) \|", re.MULTILINE)
 
@@ -86,11 +86,11 @@ def timed(line: str, folder: Path) -> dict[str, float]:
     }
 
 
-def measure(workdir: Path, only: str, sizes: list[str]) -> dict[str, Any]:
+def measure(workdir: Path, sizes: list[str]) -> dict[str, Any]:
     results: dict[str, Any] = json.loads(saved.read_text()) if (saved := workdir / "results.json").exists() else {}
 
     def keep(row: str, size: str, work: Any, *arguments: Any) -> None:
-        if re.search(only, f"{row}: {size}") if only else size not in results.get(row, {}):
+        if size not in results.get(row, {}):
             results.setdefault(row, {})[size] = work(*arguments)
             saved.write_text(json.dumps(results))
             print(row, size, {key: round(value, 3) for key, value in results[row][size].items()}, flush=True)
@@ -109,11 +109,10 @@ def measure(workdir: Path, only: str, sizes: list[str]) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workdir", type=Path)
-    parser.add_argument("--only", default="", metavar="PATTERN", help="time the rows that match again")
     parser.add_argument("--sizes", nargs="+", choices=SCALES, default=list(SCALES))
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        emit(measure((arguments.workdir or Path(scratch)).resolve(), arguments.only, arguments.sizes))
+        emit(measure((arguments.workdir or Path(scratch)).resolve(), arguments.sizes))
 
 
 if __name__ == "__main__":

@@ -148,6 +148,8 @@ def test_any_wrong_value_in_a_description_is_harmless_or_named(kind, clean, data
     ("kind", "file", "place", "new", "cause"),
     [
         ("run", "run.json", ("stages", 0, "steps"), [], "at stages.0.steps, input should be a valid integer"),
+        ("run", "run.json", ("action_ranges", 0), "x", "at action_ranges.0, input should be an object"),
+        ("run", "run.json", ("block",), "x", "at block, input should be a valid array"),
         ("run", "run.json", ("data",), [], "list different sources"),
         ("run", "run.json", ("config", "model", "width"), 64, "does not match its run.json"),
         ("run", "backbone/config.json", ("num_attention_heads",), 5, "5 heads do not divide its width, 32"),

@@ -115,3 +115,10 @@ def test_a_users_own_task(squares, tmp_path, capsys):
         capsys, train_arguments(squares, run, **own | {"options__width": 5})
     )
     assert "was not found" in refusal(capsys, train_arguments(squares, tmp_path / "other", **own, task=f"{file}:Other"))
+
+    file.write_text(example.replace("(8, 8)", "(4, 4)"))
+    assert "does not match the task's code" in refusal(capsys, train_arguments(squares, run, **own, init_from=before))
+    file.write_text(example.replace('"l1"', '"step"'))
+    assert "a metric named 'step'" in refusal(capsys, train_arguments(squares, tmp_path / "named", **own))
+    file.write_text(example.replace('["params"], {}', '["params"], {"first": key, "same": key}'))
+    assert set(load_weights(train(squares, tmp_path / "keyed", **own, steps=2))[1]) == {"first", "same"}

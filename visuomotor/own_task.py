@@ -26,7 +26,7 @@ from visuomotor.report.table import Table
 from visuomotor.settings import bounded, validate
 from visuomotor.storage import PathLike, any_path, local_path
 from visuomotor.train.compilation import use_compilation_cache
-from visuomotor.train.fit import require_fit
+from visuomotor.train.fit import as_described, require_fit
 from visuomotor.train.mesh import make_mesh
 from visuomotor.train.outline import Outline
 from visuomotor.train.run_folder import Run, Span, open_run
@@ -117,9 +117,13 @@ def train(config: ConfigDict | PathLike, data: Paths, workdir: PathLike) -> dict
             return hosts.first(lambda: _evaluated(run, settings, outline.task, sources, read))
 
 
+def _named(weights: tuple[Tree, Tree]) -> dict[str, Tree]:
+    return dict(zip(("params", "state"), weights, strict=True))
+
+
 def _inherited(parent: Run, task: Task) -> tuple[Tree, Tree]:
     theirs, ours = jax.device_get(parent.model(parent.latest()[0], "cpu")), jax.eval_shape(task.init, jax.random.key(0))
-    leaves = [flatten_dict(dict(zip(("params", "state"), trees, strict=True))) for trees in (theirs, ours)]
+    leaves = [flatten_dict(_named(trees)) for trees in (theirs, ours)]
     require_fit(parent, *leaves)
     require_fit(parent, *leaves[::-1])
     return theirs
@@ -130,6 +134,7 @@ def _evaluated(
 ) -> dict[str, Any]:
     """The loss and the task's metrics, as means over the held-out clips of each source."""
     weights, score, rows = run.model(run.spans[0]), jax.jit(task.loss), {}
+    as_described(run, _named(weights), _named(jax.eval_shape(task.init, jax.random.key(0))), "the task's code")
     for number, (source, split) in enumerate(zip(sources, run.splits(), strict=True)):
         if not len(split.held_out):
             continue

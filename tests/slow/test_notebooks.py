@@ -1,7 +1,5 @@
 """The notebooks, in a real kernel and at debug size."""
 
-import os
-import sys
 from pathlib import Path
 
 import nbclient
@@ -29,8 +27,7 @@ def parameters(name, folder):
 
 
 @pytest.mark.parametrize("path", sorted(NOTEBOOKS.glob("*.ipynb")), ids=lambda path: path.stem)
-def test_it_runs_and_shows_pictures(path, tmp_path, monkeypatch):
-    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+def test_it_runs_and_shows_pictures(path, tmp_path):
     notebook = nbformat.read(path, as_version=4)
     [cell] = [cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ())]
     cell.source += "".join(f"\n{name} = {value!r}" for name, value in parameters(path.stem, tmp_path).items())

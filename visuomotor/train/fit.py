@@ -10,13 +10,13 @@ from visuomotor.nn.trees import Params
 from visuomotor.train.run_folder import Run
 
 
-def as_described(run: Run, stored: Params, wanted: Params) -> Params:
-    """The run's `stored` weights, if they have the shapes that its settings give."""
+def as_described(run: Run, stored: Params, wanted: Params, origin: str = "its run.json") -> Params:
+    """The run's `stored` weights, if they have the shapes that `origin` gives."""
     theirs, ours = flatten_dict(stored), flatten_dict(wanted)
     unexpected = [f"{'/'.join(path)} is unexpected" for path in theirs if path not in ours]
     if faults := _misfits(theirs, ours) + unexpected:
         raise UserError(
-            f"The checkpoint of step {run.latest()[1]:,} in {run.path} does not match its run.json: {_listed(faults)}."
+            f"The checkpoint of step {run.latest()[1]:,} in {run.path} does not match {origin}: {_listed(faults)}."
         )
     return stored
 

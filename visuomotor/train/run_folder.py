@@ -43,7 +43,7 @@ class Run:
 
     @property
     def spans(self) -> list[Span]:
-        return [Span(**stage) for stage in self.record["stages"]]
+        return [Span(stage["name"], stage["start"], stage["steps"]) for stage in self.record["stages"]]
 
     @property
     def backbone(self) -> Path:
@@ -83,7 +83,7 @@ class Run:
         return [Split(table[f"train_{n}"], table[f"held_out_{n}"]) for n in range(len(self.record["data"]))]
 
     def action_ranges(self) -> list[ActionRange]:
-        return [ActionRange(**scale) for scale in self.record["action_ranges"]]
+        return [ActionRange(scale["low"], scale["high"]) for scale in self.record["action_ranges"]]
 
     def trained_ids(self) -> np.ndarray:
         """The episodes that these weights have seen, in this run or in those that it started from."""

@@ -33,14 +33,22 @@ class _Config:
 
 
 @dataclasses.dataclass
+class _Range:
+    low: list[float]
+    high: list[float]
+
+
+@dataclasses.dataclass
 class RunRecord:
-    """What every run.json has. A system checks its own settings."""
+    """What the systems share. A system checks its own settings."""
 
     id: str
     config: _Config
     inputs: _Inputs
     data: list[_Place]
     stages: list[_Stage] = dataclasses.field(metadata={"min_length": 1})
+    block: list[int] = dataclasses.field(default_factory=list)
+    action_ranges: list[_Range] = dataclasses.field(default_factory=list)
 
     def __post_init__(self) -> None:
         if len(self.data) != len(self.inputs.data):

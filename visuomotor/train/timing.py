@@ -14,6 +14,7 @@ from visuomotor.config import ProfileConfig
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+RATES = ("steps_per_second", "clips_per_second", "share_of_peak", "input_wait")
 
 
 class Clock:
@@ -34,8 +35,7 @@ class Clock:
         now = time.perf_counter()
         speed, waiting = (step - self._step) / (now - self._time), self._waited / (now - self._time)
         self._step, self._time, self._waited = step, now, 0.0
-        rates = {"steps_per_second": speed, "clips_per_second": speed * self._batch_size}
-        return rates | {"share_of_peak": speed * self._ideal_seconds, "input_wait": waiting}
+        return dict(zip(RATES, (speed, speed * self._batch_size, speed * self._ideal_seconds, waiting), strict=True))
 
 
 class Profiler:

@@ -26,7 +26,7 @@ from visuomotor.train.metrics import Sink, metrics_writer, wandb_sinks
 from visuomotor.train.outline import Outline, Program
 from visuomotor.train.run_folder import Run, Span
 from visuomotor.train.step import Metrics, TrainState, Tree
-from visuomotor.train.timing import Clock, Profiler
+from visuomotor.train.timing import RATES, Clock, Profiler
 
 log = logging.getLogger(__name__)
 
@@ -67,6 +67,8 @@ class _Traced(NamedTuple):
         keys = jax.random.split(jax.random.fold_in(jax.random.key(seed), number))
         (init_key, step_key), program = (_replicated(key, mesh) for key in keys), stage.outline.program(mesh)
         step = program.step.trace(program.state, program.batch, step_key)
+        if taken := [name for name in ("step", "stage", *RATES) if name in step.out_info[1]]:
+            raise UserError(f"The task has a metric named '{taken[0]}', which the log uses itself. Rename it.")
         compiled = ahead(step) if stage.span.steps else lambda: None
         return cls(program, init_key, step_key, costs.product_flops(costs.needed(step.jaxpr)) / peak, compiled)
 
@@ -149,14 +151,13 @@ def _agreed(signalled: Callable[[], bool], mesh: Mesh) -> Iterator[bool]:
         counted = counting
 
 
-def _fresh(init: Any, key: jax.Array, abstract: TrainState) -> TrainState:
+def _fresh(init: Any, key: jax.Array, abstract: TrainState) -> Any:
     if jax.device_count() > 1 or jax.default_backend() != "cpu":
-        return init(key)  # type: ignore[no-any-return]
+        return init(key)
     # Copied one by one, since leaves that shared a buffer could not be donated.
     leaves, tree = jax.tree.flatten(op_by_op(init, key))
-    return tree.unflatten(  # type: ignore[no-any-return]
-        [placed(np.asarray(leaves.pop(0)), target) for target in jax.tree.leaves(abstract)]
-    )
+    targets = jax.tree.leaves(abstract)
+    return tree.unflatten([jax.device_put(leaves.pop(0), one.sharding, may_alias=False) for one in targets])
 
 
 def _prepared(stage: Stage, fresh: TrainState, abstract: TrainState) -> TrainState:
