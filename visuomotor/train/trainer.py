@@ -157,7 +157,8 @@ def _fresh(init: Any, key: jax.Array, abstract: TrainState) -> Any:
     # Copied one by one, since leaves that shared a buffer could not be donated.
     leaves, tree = jax.tree.flatten(op_by_op(init, key))
     targets = jax.tree.leaves(abstract)
-    return tree.unflatten([jax.device_put(leaves.pop(0), one.sharding, may_alias=False) for one in targets])
+    copies = [jax.device_put(leaves.pop(0), one.sharding, may_alias=False) for one in targets]
+    return jax.tree.unflatten(tree, copies)
 
 
 def _prepared(stage: Stage, fresh: TrainState, abstract: TrainState) -> TrainState:
